@@ -50,9 +50,11 @@ def test_top_of_a_long_row():
 
 @pytest.mark.parametrize(
     ("boxes", "count", "floor", "free"),
-    [(1, 2, 0, ()), (50, 10, 0.3, ()), (50, 60, 2, ()), compiled(300, 300, 0.1, (0, 1, 2))],
+    [(1, 2, 0, ()), (50, 10, 0.3, ()), (50, 60, 2, ()), compiled(300, 300, 0.1, (0, 1, 2)), compiled(400, 50, 0.1, ())],
 )
-def test_suppress_takes_boxes_greedily(boxes, count, floor, free):
+@pytest.mark.parametrize("at_once", [32, 1024])
+def test_suppress_takes_boxes_greedily(boxes, count, floor, free, at_once, monkeypatch):
+    monkeypatch.setattr(sequences, "_MOST_SETTLED_AT_ONCE", at_once)
     random = np.random.default_rng(0)
     low = random.uniform(0, 20, (2, boxes, 2))
     corners = np.concatenate([low, low + random.integers(0, 9, low.shape)], axis=2).reshape(2, boxes, 4)

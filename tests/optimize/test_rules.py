@@ -86,6 +86,24 @@ def test_a_roll_is_a_view(start, stop, is_roll):
     assert bool(nodes(simplified(text, {"x": floats(2, 7, 3)}, **numbers), p.Concat)) != is_roll
 
 
+@pytest.mark.parametrize(
+    ("parts", "axis", "count"),
+    [
+        ("a, b, c, z", 1, 2),
+        ("z, a, b, c", 1, 2),
+        ("a, b, c", 1, 0),
+        ("a, b, z", 1, 3),
+        ("a, c, b, z", 1, 4),
+        ("a, b", 2, 2),
+    ],
+)
+def test_slices_that_make_up_a_tensor_are_joined_as_that_tensor(parts, axis, count):
+    text = f"""(float[N,5,3] x, float[N,2,3] z) => (y) {{
+        a, b, c = Split<axis=1>(x, lengths)  y = Concat<axis={axis}>({parts}) }}"""
+    graph = simplified(text, {"x": floats(2, 5, 3), "z": floats(2, 2, 3)}, lengths=[2, 2, 1])
+    assert sum(len(node.inputs) for node in nodes(graph, p.Concat)) == count
+
+
 NORMALISED = """(float[N,4,H,W] x) => (y{more}) {{
     padded = Pad(x, pads, fill)  [conv] c = Conv<pads=[0,1,0,0]>(padded, w, b)
     [norm] y = BatchNormalization(c, gamma, b, mean, variance) }}"""

@@ -50,8 +50,8 @@ class GuardedMemory(HostMemory):
 
 @pytest.mark.parametrize("name", CASES)
 def test_kernels_stay_inside_their_buffers(name, tmp_path, monkeypatch):
-    monkeypatch.setattr(memory, "fits_arena", lambda buffer, is_early: False)
-    monkeypatch.setattr(memory, "share", lambda buffers, lifetimes: [[buffer] for buffer in buffers])
+    monkeypatch.setattr(memory.Memory, "fits_arena", lambda self, buffer, is_early: False)
+    monkeypatch.setattr(memory, "share", lambda buffers, *_: [[buffer] for buffer in buffers])
     model, data_sets = case_model(name, tmp_path)
     built = stoker.build(model, device="cpu", optimization_level=0)
     for inputs, _ in data_sets:

@@ -49,6 +49,35 @@ class TensorMap:
     swizzle: int
 
 
+class Graph:
+    """`nodes` holds each one's work, and the nodes that it follows. The next one will follow the `tips`."""
+
+    def __init__(self):
+        self.nodes, self.tips = [], []
+
+    def add(self, work):
+        self.nodes.append((work, self.tips))
+        self.tips = [len(self.nodes) - 1]
+
+    def order(self):
+        """The latest branch first, which is as far from the order of the launches as the edges allow."""
+        done, pending = {}, sorted(self.tips)
+        while pending:
+            waiting = sorted(set(self.nodes[pending[-1]][1]).difference(done))
+            if waiting:
+                pending += waiting
+            else:
+                done[pending.pop()] = None
+        return list(done)
+
+    @property
+    def depth(self):
+        depths = []
+        for _, earlier in self.nodes:
+            depths.append(1 + max((depths[node] for node in earlier), default=0))
+        return max(depths)
+
+
 def _read(address, count=1, kind=ctypes.c_int64):
     return [kind.from_address(address + ctypes.sizeof(kind) * i).value for i in range(count)]
 
@@ -125,7 +154,7 @@ class FakeCuda:
 
     def _submit(self, stream, work):
         if stream in self._captures:
-            self._captures[stream].append(work)
+            self._captures[stream].add(work)
         else:
             work()
 
@@ -219,10 +248,22 @@ class FakeCuda:
     def cuStreamBeginCapture_v2(self, stream, mode):
         if not stream or self.parameter_count is None:
             raise Refusal(CAPTURE_UNSUPPORTED)
-        self._captures[stream] = []
+        self._captures[stream] = Graph()
+
+    def cuStreamGetCaptureInfo_v2(self, stream, status, identifier, graph, nodes, count):
+        tips = self._captures[stream].tips
+        self._tips = (ctypes.c_int64 * len(tips))(*tips)
+        _write(nodes, ctypes.addressof(self._tips))
+        _write(count, len(tips))
+
+    def cuStreamUpdateCaptureDependencies(self, stream, nodes, count, flags):
+        assert flags == 1
+        self._captures[stream].tips = _read(nodes, count)
 
     def cuStreamEndCapture(self, stream, where):
-        self._create(where, "graph", self._captures.pop(stream))
+        graph = self._captures.pop(stream)
+        assert len(graph.order()) == len(graph.nodes), "a branch was not joined"
+        self._create(where, "graph", graph)
 
     def cuGraphInstantiate_v2(self, where, graph, node, log, count):
         self._create(where, "executable", self._contents(graph, "graph"))
@@ -230,8 +271,9 @@ class FakeCuda:
     def cuGraphLaunch(self, executable, stream):
         if stream in self._captures:
             raise Refusal(CAPTURE_UNSUPPORTED)
-        for work in self._contents(executable, "executable"):
-            work()
+        graph = self._contents(executable, "executable")
+        for node in graph.order():
+            graph.nodes[node][0]()
 
     def cuGraphDestroy(self, graph):
         self._destroy(graph, "graph")

@@ -30,6 +30,7 @@ _FUNCTIONS = {}
 
 class PretendGpu(CpuTarget):
     device = "cuda"
+    room_beside = 4096
 
     def __init__(self, machine, architecture="sm_90"):
         super().__init__(machine)
@@ -85,7 +86,8 @@ def _with_layers(steps, target, hints):
     def tuned(step):
         if isinstance(step, Region):
             choice = Choice("nest", Guard(), _launches(step.nests, target, hints))
-            return Layer(step.name, "nest", "fp32", step.origin, (choice,), step.tensors)
+            writes = step.writes | {step.result.buffer}
+            return Layer(step.name, "nest", "fp32", step.origin, (choice,), step.tensors, 0, step.reads, writes)
         bodies = {Branch: ("then", "otherwise"), Repeat: ("body",)}.get(type(step), ())
         return dataclasses.replace(step, **{name: _with_layers(getattr(step, name), target, hints) for name in bodies})
 

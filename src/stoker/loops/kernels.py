@@ -158,6 +158,8 @@ class Target(abc.ABC):
     candidates_at_level = (1, 4, 8, 16, 32, 1000)
     """How many of a region's candidates are timed at each optimization level."""
     has_float8: bool = False
+    room_beside: int = 0
+    """Layers with up to so many results leave enough of the processor idle to run side by side."""
 
     @abc.abstractmethod
     def nest(self, nest: Nest, hints: Mapping[Symbol, int]) -> Sequence[Launch]:
@@ -173,6 +175,13 @@ class Target(abc.ABC):
     def joint_candidates(self, regions: Sequence[Region], hints: Mapping[Symbol, int]) -> Iterator[Candidate]:
         """Ways to run two or three consecutive regions as one. What each writes, only the next one reads."""
         yield from ()
+
+    def with_fetched_sizes(self, launch: Launch, places: Mapping[Symbol, tuple[Buffer, int]]) -> Launch | None:
+        """The same work, with a grid for the largest sizes and a kernel that loads these symbols from int64 buffers.
+
+        None if the host has to know them.
+        """
+        return None
 
     def spoil(self, outputs: Sequence[Buffer]) -> Sequence[Launch]:
         """Overwrites the outputs if the status word is set, on a processor whose faults the host learns of late."""

@@ -34,6 +34,9 @@ class Layer:
     tensors: tuple[Tensor, ...] = ()
     operations: Size = 0
     """Multiplications and additions, for the share of the roofline."""
+    reads: frozenset[Buffer] = frozenset()
+    writes: frozenset[Buffer] = frozenset()
+    """A buffer that its launches mention, and that is in neither set, counts as being in both."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,8 @@ class Read:
 
     buffer: Buffer
     symbols: tuple[Symbol, ...]
+    only_if_stepping: bool = False
+    """The kernels that follow fetch the sizes themselves, so only an observer of their tensors needs them."""
 
 
 @dataclass(frozen=True)

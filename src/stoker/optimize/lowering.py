@@ -13,7 +13,20 @@ from stoker.ir.operations import identity_of
 from stoker.ir.sizes import Shape, Size, Symbol
 from stoker.loops import scalars
 from stoker.loops.buffers import Placement
-from stoker.loops.scalars import Apply, Checked, Fault, Lookup, Reduction, Scalar, apply, convert, literal, position
+from stoker.loops.scalars import (
+    Apply,
+    Checked,
+    Fault,
+    Literal,
+    Lookup,
+    Position,
+    Reduction,
+    Scalar,
+    apply,
+    convert,
+    literal,
+    position,
+)
 from stoker.optimize import indexing
 
 
@@ -112,6 +125,9 @@ class Lowering:
                 found.append(formula)
                 continue
             raw = self.at(value, index, mask)
+            if _is_clipped_to(raw, extent):
+                found.append(Lookup(raw, extent).size)
+                continue
             zero, length = literal(0, INT64), position(extent, INT64)
             wrapped = apply("where", apply("lt", raw, zero), apply("add", raw, length), raw)
             is_valid = apply("and", apply("le", zero, wrapped), apply("lt", wrapped, length))
@@ -120,6 +136,20 @@ class Lowering:
             found.append(Lookup(_checked(apply("where", is_valid, wrapped, zero), is_valid, mask, fault), extent).size)
             is_possible = is_possible * sizes.less(0, extent)
         return tuple(found), is_possible
+
+
+def _is_clipped_to(index: Scalar, extent: Size) -> bool:
+    """Whether it is `min(max(x, low), high)` with limits in range, and so needs no check."""
+
+    def limit(scalar: Scalar) -> Size | None:
+        return (
+            int(scalar.value) if isinstance(scalar, Literal) else scalar.size if isinstance(scalar, Position) else None
+        )
+
+    match index:
+        case Apply(op="min", arguments=(Apply(op="max", arguments=(_, low)), high)):
+            return all((size := limit(each)) is not None and sizes.within(size, extent) for each in (low, high))
+    return False
 
 
 def _checked(value: Scalar, condition: Scalar, mask: Size, fault: Fault) -> Scalar:

@@ -44,6 +44,11 @@ class Kind(IntEnum):
     # the arguments, and then tensor maps: the argument's position, element type, rank, address, offset, swizzle, and
     # five each of extents, strides in bytes and the box's extents, innermost first.
     GPU_KERNEL = 11
+    # In a CUDA graph, the commands after a FOLLOW wait only for the groups that its operands name. Each FOLLOW starts a
+    # group, and an operand counts them backwards. A JOIN is the FOLLOW that leaves no branch open.
+    FOLLOW = 12
+    JOIN = 13
+    MARK = 14  # Records the end event, unless the caller is capturing.
 
 
 class Operand(NamedTuple):

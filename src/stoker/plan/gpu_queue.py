@@ -4,9 +4,14 @@ Launches and device copies are not issued as the plan reaches them, but written 
 resolved. The queue is flushed when the host needs the GPU's results, and at the end of a run. Its bytes are an exact
 key: a segment that was seen before is captured, and from then on replayed as a graph. An entry of the queue is its
 number of operands, its kind, and the operands.
+
+A graph has branches where the queue says so. Plain launches follow each other on one stream.
 """
 
 from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from stoker.native import F32, I8, I32, I64, PTR, Module, Value
 from stoker.plan.commands import MOST_OPERANDS, MOST_TENSOR_MAPS, TENSOR_MAP_OPERANDS, TENSOR_MAP_RANK, Kind
@@ -22,6 +27,7 @@ _KEY, _LENGTH, _GRAPH, _LAST_USE, _ENTRY_WORDS = range(5)
 _UNCAPTURABLE = -1
 
 _CAPTURE_RELAXED = 2
+_SET_DEPENDENCIES = 1
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6
 _NOT_INTERLEAVED, _L2_PROMOTION_128_BYTES, _FILL_WITH_ZEROS = 0, 2, 0
 _TENSOR_MAP_BYTES = 128
@@ -30,7 +36,11 @@ _TENSOR_MAP_BYTES = 128
 def write_gpu_queue(module: Module) -> None:
     _write_encode_map(Routine(module, "encode_map", 2))
     _write_launch(Routine(module, "launch", 3))
+    _write_count_groups(Routine(module, "count_groups", 1))
+    _write_follow(Routine(module, "follow", 3))
+    _write_issue_with(Routine(module, "issue_with", 3))
     _write_issue(Routine(module, "issue", 2))
+    _write_issue_captured(Routine(module, "issue_captured", 2))
     _write_capture(Routine(module, "capture", 1))
     _write_forget(Routine(module, "forget", 1))
     _write_flush(Routine(module, "flush"))
@@ -83,17 +93,81 @@ def _write_launch(r: Routine) -> None:
     r.succeed()
 
 
-def _write_issue(r: Routine) -> None:
-    f, (length, stream) = r.f, r.parameters
-    queue, position = r.words(r.state[Private.QUEUE]), f.variable(0)
-    with f.while_(lambda: position.value < length):
+@contextmanager
+def _each_entry(r: Routine, length: Value) -> Iterator[Words]:
+    queue, position = r.words(r.state[Private.QUEUE]), r.f.variable(0)
+    with r.f.while_(lambda: position.value < length):
         entry = r.words(queue.at(position.value))
+        yield entry
+        position.value += entry[0] + 2
+
+
+def _is_ordering(entry: Words) -> Value:
+    return (entry[1] == Kind.FOLLOW) | (entry[1] == Kind.JOIN)
+
+
+def _write_count_groups(r: Routine) -> None:
+    """Returns 0 unless the queue holds its branches whole. A flush may have cut them, or a layer may be empty."""
+    f = r.f
+    groups, has_work, is_open = f.variable(0), f.variable(0), f.variable(0)
+    with _each_entry(r, r.parameters[0]) as entry:
+        with f.when(_is_ordering(entry)):
+            r.return_if(has_work.value == 0, 0)
+            groups.value += 1
+            with f.loop(0, entry[0]) as index:
+                r.return_if(entry[2 + index] > groups.value, 0)
+            is_open.value = f.select(entry[1] == Kind.FOLLOW, 1, 0)
+        has_work.value = f.select(_is_ordering(entry), 0, 1)
+    f.return_(f.select(is_open.value == 0, groups.value, 0))
+
+
+def _write_follow(r: Routine) -> None:
+    """Notes the node with which a group has ended at `end`, after those of the groups before it."""
+    f, (address, end, stream) = r.f, r.parameters
+    entry, ends, awaited = r.words(address), r.words(end), r.words(f.stack(I64, MOST_OPERANDS))
+    status, nodes, count = f.variable(0), f.variable(0), f.variable(0)
+    r.driver("cuStreamGetCaptureInfo_v2", stream, status.address, 0, 0, nodes.address, count.address)
+    r.return_if(count.value != 1, Outcome.DRIVER_FAILED)
+    ends[0] = r.words(nodes.value)[0]
+    with f.loop(0, entry[0]) as index:
+        awaited[index] = ends[1 - entry[2 + index]]
+    r.driver("cuStreamUpdateCaptureDependencies", stream, awaited.address, entry[0], _SET_DEPENDENCIES)
+    r.succeed()
+
+
+def _write_issue_with(r: Routine) -> None:
+    """With room for each group's last node, it makes branches."""
+    f, (length, stream, ends) = r.f, r.parameters
+    end = f.variable(ends)
+    with _each_entry(r, length) as entry:
         with f.when(entry[1] == Kind.GPU_KERNEL):
             r.check("launch", entry.at(2), entry[0], stream)
-        with f.otherwise():
+        with f.when(entry[1] == Kind.DEVICE_COPY):
             r.driver("cuMemcpyDtoDAsync_v2", entry[2], entry[3], entry[4], stream)
-        position.value += entry[0] + 2
+        with f.when(_is_ordering(entry) & (ends != 0)):
+            r.check("follow", entry.address, end.value, stream)
+            end.value += 8
     r.succeed()
+
+
+def _write_issue(r: Routine) -> None:
+    r.f.return_(r.call("issue_with", *r.parameters, 0))
+
+
+def _write_issue_captured(r: Routine) -> None:
+    f, (length, stream) = r.f, r.parameters
+    groups, ends = r.call("count_groups", length), f.variable(0)
+    with f.when((groups != 0) & (r.driver_function("cuStreamUpdateCaptureDependencies") != 0)):
+        ends.value = f.call("malloc", 8 * groups, returns=PTR).cast(I64)
+    outcome = r.call("issue_with", length, stream, ends.value)
+    f.call("free", ends.value.cast(PTR))
+    f.return_(outcome)
+
+
+def is_capturing(r: Routine, stream: Value) -> Value:
+    status = r.f.variable(0, I32)
+    r.driver("cuStreamIsCapturing", stream, status.address)
+    return status.value != 0
 
 
 def _write_capture(r: Routine) -> None:
@@ -101,7 +175,7 @@ def _write_capture(r: Routine) -> None:
     f, (length,) = r.f, r.parameters
     stream = r.state[Word.CAPTURE_STREAM]
     r.return_if(r.try_driver("cuStreamBeginCapture", stream, _CAPTURE_RELAXED) != 0, _UNCAPTURABLE)
-    failed = f.variable(r.call("issue", length, stream))
+    failed = f.variable(r.call("issue_captured", length, stream))
     graph, executable = f.variable(0), f.variable(0)
     failed.value |= r.try_driver("cuStreamEndCapture", stream, graph.address)
     with f.when(failed.value == 0):
@@ -128,10 +202,8 @@ def _write_flush(r: Routine) -> None:
     state[Private.QUEUED_WORDS] = state[Private.QUEUED_COMMANDS] = 0
     with f.when((commands < _FEWEST_COMMANDS_FOR_A_GRAPH) | (state[Word.STEPPING] != 0)):
         f.return_(r.call("issue", length, stream))
-    capturing = f.variable(0, I32)
-    r.driver("cuStreamIsCapturing", stream, capturing.address)
-    with f.when(capturing.value != 0):
-        f.return_(r.call("issue", length, stream))
+    with f.when(is_capturing(r, stream)):
+        f.return_(r.call("issue_captured", length, stream))
 
     state[Private.FLUSHES] = now = state[Private.FLUSHES] + 1
     oldest = f.variable(0)

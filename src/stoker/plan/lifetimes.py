@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 from stoker.loops.buffers import Buffer
 from stoker.loops.kernels import Launch, TensorMap
@@ -11,6 +12,20 @@ from stoker.loops.steps import Append, Branch, Call, Copy, Layer, Read, Repeat, 
 
 Lifetime = tuple[int, int]
 """The first and the last moment, both included."""
+
+
+@dataclass(frozen=True)
+class Overlap:
+    """With a bit for each layer: those that use a buffer, and the earlier ones that may run beside any of them."""
+
+    users: int = 0
+    beside: int = 0
+
+    def __or__(self, other: Overlap) -> Overlap:
+        return Overlap(self.users | other.users, self.beside | other.beside)
+
+    def meets(self, other: Overlap) -> bool:
+        return bool(self.users & other.beside or self.beside & other.users)
 
 
 def launched_buffers(launches: Iterable[Launch]) -> Iterator[Buffer]:
@@ -74,17 +89,23 @@ def find_lifetimes(steps: Sequence[Step], results: Iterable[Buffer]) -> dict[Buf
     return lifetimes
 
 
-def share(buffers: Iterable[Buffer], lifetimes: Mapping[Buffer, Lifetime]) -> list[list[Buffer]]:
+def share(
+    buffers: Iterable[Buffer], lifetimes: Mapping[Buffer, Lifetime], overlaps: Mapping[Buffer, Overlap]
+) -> list[list[Buffer]]:
     """Groups of buffers of which no two are in use at once. Each joins the first group that has room for it."""
     groups: list[list[Buffer]] = []
     busy: list[int] = []  # For each group, a bit for each moment.
+    crossed: list[Overlap] = []
     for buffer in buffers:
-        first, last = lifetimes[buffer]
+        (first, last), overlap = lifetimes[buffer], overlaps.get(buffer, Overlap())
         moments = (1 << last + 1) - (1 << first)
-        number = next((number for number, taken in enumerate(busy) if not taken & moments), len(groups))
+        free = (number for number, taken in enumerate(busy) if not taken & moments)
+        number = next((number for number in free if not overlap.meets(crossed[number])), len(groups))
         if number == len(groups):
             groups.append([])
             busy.append(0)
+            crossed.append(Overlap())
         groups[number].append(buffer)
         busy[number] |= moments
+        crossed[number] |= overlap
     return groups

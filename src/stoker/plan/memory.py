@@ -1,7 +1,8 @@
 """Where the buffers of a run lie.
 
 Those whose size follows from the inputs' shapes share the slots of one arena, whose offsets are computed for each set
-of shapes. Those whose size is known only during the run share blocks, which grow when they are about to be written.
+of shapes. Those whose size is known only during the run share blocks, which grow when they are about to be written,
+unless they have been given `rooms` for their largest size.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from stoker.loops.buffers import ALIGNMENT, Buffer
 from stoker.native import I64
 from stoker.plan.commands import Kind, Operand, literal
 from stoker.plan.emitting import TOO_LARGE, Emitter
-from stoker.plan.lifetimes import Lifetime, share
+from stoker.plan.lifetimes import Lifetime, Overlap, share
 from stoker.runtime.abi import Space, Word
 
 
@@ -26,21 +27,25 @@ def aligned(count: int) -> int:
     return count + -count % ALIGNMENT
 
 
-def fits_arena(buffer: Buffer, is_early: Callable[[Size], bool]) -> bool:
-    return all(map(is_early, buffer.shape))
-
-
 class Memory:
-    def __init__(self, hints: Mapping[Symbol, int]) -> None:
+    def __init__(
+        self, hints: Mapping[Symbol, int], rooms: Mapping[Buffer, int], overlaps: Mapping[Buffer, Overlap]
+    ) -> None:
         self.addresses: dict[Buffer, Operand] = {}
         self.blocks: dict[Buffer, int] = {}
         self.usual_bytes = 0
-        self._hints = hints
+        self._hints, self._rooms, self._overlaps = hints, rooms, overlaps
+
+    def fits_arena(self, buffer: Buffer, is_early: Callable[[Size], bool]) -> bool:
+        return buffer in self._rooms or all(map(is_early, buffer.shape))
+
+    def _bytes(self, buffer: Buffer) -> Size:
+        return self._rooms.get(buffer, buffer.nbytes)
 
     def _largest_first(self, buffers: Sequence[Buffer], lifetimes: Mapping[Buffer, Lifetime]) -> list[list[Buffer]]:
-        usual = {count: usual_value(count, self._hints) for count in {buffer.nbytes for buffer in buffers}}
-        groups = share(sorted(buffers, key=lambda buffer: -usual[buffer.nbytes]), lifetimes)
-        self.usual_bytes += sum(aligned(usual[group[0].nbytes]) for group in groups)
+        usual = {count: usual_value(count, self._hints) for count in set(map(self._bytes, buffers))}
+        groups = share(sorted(buffers, key=lambda buffer: -usual[self._bytes(buffer)]), lifetimes, self._overlaps)
+        self.usual_bytes += sum(aligned(usual[self._bytes(group[0])]) for group in groups)
         return groups
 
     def place_in_blocks(self, run: Emitter, buffers: Sequence[Buffer], lifetimes: Mapping[Buffer, Lifetime]) -> None:
@@ -59,13 +64,13 @@ class Memory:
         run.add(Kind.RESERVE, arena, Operand(Word.ARENA_BYTES), Space.DEVICE)
         slots = self._largest_first(buffers, lifetimes)
         # Slots of fixed size go first, so that their offsets are constants.
-        slots.sort(key=lambda slot: any(not isinstance(buffer.nbytes, int) for buffer in slot))
+        slots.sort(key=lambda slot: any(not isinstance(self._bytes(buffer), int) for buffer in slot))
         end = f.constant(0, I64)
         offsets: list[tuple[Operand, list[Buffer]]] = []
         for slot in slots:
             offsets.append((shapes.keep(end) if end.known is None else literal(int(end.known)), slot))
             count = f.constant(1, I64)
-            for each in dict.fromkeys(buffer.nbytes for buffer in slot):
+            for each in dict.fromkeys(map(self._bytes, slot)):
                 count = f.maximum(count, shapes.value(shapes.byte_count(each)))
             end = f.minimum(end + (count + (ALIGNMENT - 1) & -ALIGNMENT), TOO_LARGE)
         shapes.state[Word.ARENA_BYTES] = end

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import json
+import operator
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from stoker.ir import sizes
@@ -25,13 +28,15 @@ from stoker.loops.steps import (
     Step,
     walk_steps,
 )
-from stoker.plan import memory
+from stoker.plan.branches import Branches
 from stoker.plan.commands import PLAN_RUN, Kind, Operand
 from stoker.plan.emitting import Emitter, at_nodes, spelled
+from stoker.plan.fetched_sizes import FetchedSizes
 from stoker.plan.launches import KernelTable, Launcher
 from stoker.plan.lifetimes import find_lifetimes, launched_buffers
+from stoker.plan.memory import Memory
 from stoker.plan.shapes import Shapes
-from stoker.runtime.abi import Request, Space, Word
+from stoker.runtime.abi import Part, Request, Space, Word
 from stoker.runtime.tables import Pick
 
 _GUARDED_ALIGNMENT = 16
@@ -49,14 +54,26 @@ class Run(Emitter):
     """After `write`, `layers` lists the layers by number, and `details` tells a runtime where their tensors lie."""
 
     def __init__(
-        self, shapes: Shapes, program: Program, records: Sequence[int], weights: Mapping[Buffer, Operand], gpu: bool
+        self,
+        shapes: Shapes,
+        program: Program,
+        records: Sequence[int],
+        weights: Mapping[Buffer, Operand],
+        fetched: FetchedSizes,
+        branches: Branches,
+        gpu: bool,
     ) -> None:
         super().__init__(shapes.ledger, PLAN_RUN)
         self._shapes, self._program, self._gpu = shapes, program, gpu
         self._records = dict(zip(program.inputs + program.outputs, records, strict=False))
         self._device_copy = Kind.DEVICE_COPY if gpu else Kind.HOST_COPY
         self._alignments: dict[Buffer, Symbol] = {}
-        self.memory = memory.Memory(program.hints)
+        self._unread, self._branches = fetched.unread, branches
+        # An output whose size is not known early is made in working memory, and copied out at the end.
+        self._late_outputs = [output for output in program.outputs if not all(map(shapes.is_early, output.shape))]
+        has_parts = bool(fetched.unread) and fetched.rooms.keys() >= set(self._late_outputs)
+        self.sized_afterwards = self._late_outputs if has_parts else []
+        self.memory = Memory(program.hints, fetched.rooms, branches.overlaps)
         self.memory.addresses.update(weights)
         self.layers: list[Layer] = []
         self.picks: list[Pick] = []
@@ -66,18 +83,36 @@ class Run(Emitter):
         program, shapes = self._program, self._shapes
         self._launcher = Launcher(self, kernels, compiled, self.memory.addresses, self.size)
         steps = [step for step in program.steps if id(step) not in shapes.checks and step not in shapes.reads]
-        for symbol in _defined_symbols(steps):
-            self.state[self.ledger.word_of(symbol)] = 0
-        # An output whose size is not known early is made in a block, and copied out at the end.
-        late_outputs = [output for output in program.outputs if not all(map(shapes.is_early, output.shape))]
-        self._place_buffers(steps, late_outputs)
-        self._steps(steps)
-        for output in late_outputs:
-            self._deliver(output)
-        delivered = {output: Operand(self._records[output]) for output in program.outputs}
-        for launch in spoiling:
-            Launcher(self, kernels, compiled, delivered, self.size).launch(launch, guard=Word.UNATTENDED)
+        with self._unless_part(Part.SHAPES):
+            for symbol in _defined_symbols([*steps, *self._unread]):
+                self.state[self.ledger.word_of(symbol)] = 0
+            self._place_buffers(steps)
+            self._steps(steps)
+        with self._unless_part(Part.KERNELS):
+            self._steps(self._unread if self._late_outputs else ())
+            for output in self._late_outputs:
+                for axis, extent in enumerate(output.shape):
+                    self.state[self._records[output] + 2 + axis] = self.render(extent)
+        with self._unless_part(Part.KERNELS, Part.SHAPES):
+            for output in self._late_outputs:
+                self._deliver(output)
+        with self._unless_part(Part.WHOLE, Part.SHAPES):
+            delivered = self.memory.addresses | {output: Operand(self._records[output]) for output in program.outputs}
+            for launch in spoiling:
+                Launcher(self, kernels, compiled, delivered, self.size).launch(launch, guard=Word.UNATTENDED)
+            if self.sized_afterwards:
+                self.add(Kind.MARK)
         self.finish()
+
+    @contextmanager
+    def _unless_part(self, *parts: Part) -> Iterator[None]:
+        """A plan that has no parts does it all."""
+        if not self.sized_afterwards:
+            yield
+            return
+        with self.f.when(functools.reduce(operator.and_, (self.state[Word.PART] != part for part in parts))):
+            yield
+            self.flush()
 
     def size(self, size: Size) -> Operand:
         return self._shapes.size(size) if self._shapes.is_early(size) else super().size(size)
@@ -85,21 +120,28 @@ class Run(Emitter):
     def byte_count(self, size: Size) -> Operand:
         return self._shapes.byte_count(size) if self._shapes.is_early(size) else super().byte_count(size)
 
-    def _place_buffers(self, steps: Sequence[Step], late_outputs: Sequence[Buffer]) -> None:
-        lifetimes = find_lifetimes(steps, late_outputs)
+    def _place_buffers(self, steps: Sequence[Step]) -> None:
+        late_outputs, addresses = self._late_outputs, self.memory.addresses
+        lifetimes = find_lifetimes(steps, [*late_outputs, *(read.buffer for read in self._unread)])
         on_host = dict.fromkeys(read.buffer for read in self._shapes.reads if self._gpu)
         uploaded = [buffer for buffer in on_host if buffer in lifetimes]
         lifetimes.update({buffer: (0, lifetimes[buffer][1]) for buffer in uploaded})
         own = [*(buffer for buffer in lifetimes if buffer.storage is Storage.TEMPORARY), *late_outputs, *uploaded]
-        early = dict.fromkeys(buffer for buffer in own if memory.fits_arena(buffer, self._shapes.is_early))
+        early = dict.fromkeys(buffer for buffer in own if self.memory.fits_arena(buffer, self._shapes.is_early))
         self.memory.place_in_arena(self._shapes, self, list(early), lifetimes)
         self.memory.place_in_blocks(self, [buffer for buffer in own if buffer not in early], lifetimes)
         for buffer, record in self._records.items():
-            if buffer not in self.memory.addresses:
-                self.memory.addresses[buffer] = Operand(record)
-                self._alignments[buffer] = symbol = Symbol("aligned", 0, 1)
-                is_aligned = self.state[record] & (_GUARDED_ALIGNMENT - 1) == 0
-                self.state[self.ledger.word_of(symbol)] = self.f.select(is_aligned, 1, 0)
+            if buffer in self.sized_afterwards:
+                self.flush()
+                is_direct = self.state[Word.PART] == Part.KERNELS
+                addresses[buffer] = self.keep(
+                    self.f.select(is_direct, self.state[record], self.value(addresses[buffer]))
+                )
+            elif buffer in addresses:
+                continue
+            self._alignments[buffer] = symbol = Symbol("aligned", 0, 1)
+            is_aligned = self.value(addresses.setdefault(buffer, Operand(record))) & (_GUARDED_ALIGNMENT - 1) == 0
+            self.state[self.ledger.word_of(symbol)] = self.f.select(is_aligned, 1, 0)
         for buffer in uploaded:
             self._copy(Kind.UPLOAD, buffer, Operand(self._records[buffer]))
 
@@ -109,8 +151,6 @@ class Run(Emitter):
 
     def _deliver(self, output: Buffer) -> None:
         record, count = self._records[output], self.byte_count(output.nbytes)
-        for axis, extent in enumerate(output.shape):
-            self.state[record + 2 + axis] = self.render(extent)
         self.add(Kind.SERVE, Request.PLACE, list(self._records).index(output), count, 0)
         self.add(self._device_copy, Operand(record), self.memory.addresses[output], count)
 
@@ -122,6 +162,11 @@ class Run(Emitter):
                 case Check():
                     text = step.message.format(*(spelled(self.size(value)) for value in step.values))
                     self._fail_if(sizes.equal(step.condition, 0), at_nodes(step.origin, text))
+                case Read(only_if_stepping=True):
+                    self.flush()
+                    with self.f.when(self.state[Word.STEPPING] != 0):
+                        self._read(step)
+                    self.flush()
                 case Read():
                     self._read(step)
                 case Define():
@@ -168,6 +213,8 @@ class Run(Emitter):
                 undecided *= 1 - condition
 
     def _layer(self, layer: Layer) -> None:
+        if distances := self._branches.follows.get(id(layer)):
+            self.add(Kind.FOLLOW, *distances)
         for choice, taken in self._taken_choices(layer):
             if taken == 0:
                 continue
@@ -176,6 +223,8 @@ class Run(Emitter):
                 self.memory.reserve(self, buffer, guard=guard)
             for launch in choice.launches:
                 self._launcher.launch(launch, guard)
+        if distances := self._branches.joins.get(id(layer)):
+            self.add(Kind.JOIN, *distances)
         places = [
             {
                 **self._place(tensor.placement.buffer, tensor.placement.shape),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import json
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -14,8 +15,10 @@ from stoker.loops.kernels import Target
 from stoker.loops.scalars import Fault
 from stoker.loops.steps import Program
 from stoker.native import compile_object
+from stoker.plan.branches import find_branches
 from stoker.plan.describing import describe_layers, describe_tensor, tensor_info
 from stoker.plan.emitting import Ledger
+from stoker.plan.fetched_sizes import FetchedSizes
 from stoker.plan.graph_format import encode_model
 from stoker.plan.launches import KernelTable
 from stoker.plan.lifetimes import launches_of
@@ -89,11 +92,14 @@ def write_engine(model: Model, builds: Sequence[TargetBuild], header: Mapping[st
 
 
 def _write_target(build: TargetBuild, store: WeightStore) -> tuple[tables.Target, dict[str, Any]]:
-    program, target, machine = build.program, build.target, build.host.machine
+    target, machine = build.target, build.host.machine
+    fetched = FetchedSizes(build.program, target)
+    program = dataclasses.replace(build.program, steps=tuple(fetched.steps))
     gpu = target.device == "cuda"
     launches = list(launches_of(program.steps))
     may_fault = any(isinstance(argument, Fault) for launch in launches for argument in launch.arguments)
-    spoiling = target.spoil(program.outputs) if may_fault else ()
+    spoiling = fetched.launches(target.spoil(program.outputs) if may_fault else ())
+    assert spoiling is not None
     for_layers = list(dict.fromkeys(launch.kernel for launch in (*launches, *spoiling)))
     for_weights = list(dict.fromkeys(launch.kernel for each in program.preparations for launch in each.launches))
     compiled = target.compile(for_layers if gpu else list(dict.fromkeys(for_layers + for_weights)))
@@ -104,15 +110,17 @@ def _write_target(build: TargetBuild, store: WeightStore) -> tuple[tables.Target
     ledger, kernels = Ledger(records[-1]), KernelTable()
     weights, weight_bytes = write_setup(ledger, program.preparations, kernels, host_compiled, store, gpu)
     shapes = Shapes(ledger, program, records)
-    run = Run(shapes, program, records, weights, gpu)
+    branches = find_branches(program.steps, program.hints, target.room_beside)
+    run = Run(shapes, program, records, weights, fetched, branches, gpu)
     run.write(kernels, compiled, spoiling)
     shapes.finish()
 
-    shape_inputs = {read.buffer for read in shapes.reads}
+    flags = dict.fromkeys((read.buffer for read in shapes.reads), abi.ON_HOST | abi.DECIDES_SHAPES)
+    flags.update(dict.fromkeys(run.sized_afterwards, abi.SIZED_AFTERWARDS))
     plan = compile_object(ledger.module.text(), machine, quick=True)
     code = tables.Code(
         state_words=ledger.word_count,
-        tensor_flags=tuple((abi.ON_HOST | abi.DECIDES_SHAPES) * (buffer in shape_inputs) for buffer in tensors),
+        tensor_flags=tuple(flags.get(buffer, 0) for buffer in tensors),
         pool=pool_object(machine),
         objects=(support_object(machine, gpu=gpu), plan, *kernels.objects),
         kernels=tuple(kernels.kernels),

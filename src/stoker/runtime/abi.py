@@ -1,4 +1,6 @@
-"""What a runtime and a plan's machine code agree on. Any change here needs a new `ABI` number.
+"""What a runtime and a plan's machine code agree on.
+
+An addition here needs a new `ABI` number. Any other change also ends the life of older code, by raising `OLDEST_ABI`.
 
 A plan exports four functions of the form `int64 entry(int64 *state)`. The state is an array of words: those of `Word`,
 then a record for each input and output (address, rank, dimensions), then the plan's own.
@@ -7,7 +9,8 @@ then a record for each input and output (address, rank, dimensions), then the pl
 from enum import IntEnum
 from typing import List, Sequence
 
-ABI = 1
+ABI = 2
+OLDEST_ABI = 1
 
 SETUP = "stoker_setup"
 SHAPES = "stoker_shapes"
@@ -21,6 +24,7 @@ UNKNOWN = -1  # A dimension that only the run itself decides.
 
 ON_HOST = 1  # A tensor's flag: its address is a host address on a GPU too.
 DECIDES_SHAPES = 2  # A tensor's flag: `stoker_shapes` reads its values.
+SIZED_AFTERWARDS = 4  # An output's flag: the data decides its shape, and the host may learn that later; see `Part`.
 
 
 class Word(IntEnum):
@@ -44,6 +48,7 @@ class Word(IntEnum):
     WEIGHTS = 12  # The block that `stoker_setup` fills, whose address the runtime copies to every later state.
 
     # Set by the runtime for a run.
+    PART = 15
     STREAM = 16
     TIMEOUT = 17  # In nanoseconds; 0 for none.
     CANCEL = 18
@@ -75,6 +80,14 @@ class Request(IntEnum):
     CALL = 4  # Host call's number.
     PAUSE = 5  # Layer's number, nanoseconds that it took.
     POLL = 6  # A chance to notice signals, given a few times a second while a Loop runs.
+
+
+class Part(IntEnum):
+    """How much of its work `stoker_run` does, where outputs are `SIZED_AFTERWARDS`."""
+
+    WHOLE = 0  # Waits for their shapes, asks for a `PLACE` for each, and copies it there.
+    KERNELS = 1  # Writes them at the addresses that are set, records `END_EVENT`, and does not wait.
+    SHAPES = 2  # Only writes the shapes that the last run gave them.
 
 
 class Space(IntEnum):
@@ -113,6 +126,8 @@ DRIVER_FUNCTIONS = (
     ("cuGraphExecDestroy",),
     ("cuEventRecord",),
     ("cuEventElapsedTime",),
+    ("cuStreamGetCaptureInfo_v2",),
+    ("cuStreamUpdateCaptureDependencies",),
 )
 
 

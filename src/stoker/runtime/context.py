@@ -8,7 +8,7 @@ from typing import Any, Callable, Dict, Iterable, List, Optional
 
 import numpy as np
 
-from .abi import DECIDES_SHAPES, ON_HOST, UNKNOWN, Request, Word
+from .abi import DECIDES_SHAPES, ON_HOST, SIZED_AFTERWARDS, UNKNOWN, Part, Request, Word
 from .errors import DeviceError, InputError, ProfileError, RunError, StokerError
 from .host_calls import call_host
 from .program import Program
@@ -22,6 +22,7 @@ Allocator = Callable[[str, Shape, int], Optional[int]]
 
 # Plain integers: looking up an enum's member is slow enough to show in a run.
 _STREAM, _TIMEOUT, _CANCEL = int(Word.STREAM), int(Word.TIMEOUT), int(Word.CANCEL)
+_PART, _WHOLE, _KERNELS = int(Word.PART), int(Part.WHOLE), int(Part.KERNELS)
 
 
 class Pause:
@@ -70,6 +71,9 @@ class Context:
         self._output_shapes: Optional[List[Shape]] = None
         self._ready = False
         self.reads_values = any(flags & DECIDES_SHAPES for flags in program.code.tensor_flags)
+        flagged = zip(program.records, program.code.tensor_flags)
+        self._late_records = [record for record, flags in flagged if flags & SIZED_AFTERWARDS and not self.reads_values]
+        self.has_shapes_on_gpu = False  # Whether the last run has left its outputs' shapes there.
         self.select_profile(profile)
 
     def select_profile(self, profile: Optional[int]) -> None:
@@ -119,14 +123,28 @@ class Context:
         return not self.address(name) and 0 not in self._shapes[name]
 
     def shape(self, name: str) -> Shape:
-        """-1 marks an axis that depends on a shape not yet set, or on the data if there has been no run since."""
+        """-1 marks an axis that depends on a shape not yet set, or on the data if there has been no run since.
+
+        For one that depends on the data, this waits for the last run, and raises if that has failed.
+        """
         number = self._number(name)
         if number < self._count and name in self._shapes:
             return self._shapes[name]
         if self.missing_shapes():
             return tuple(UNKNOWN if isinstance(size, str) else size for size in self.program.tensors[number].shape)
         shape = self.output_shapes()[number - self._count]
+        if UNKNOWN in shape and self.has_shapes_on_gpu:
+            self._fetch_shapes()
         return self.tensor(number).shape if UNKNOWN in shape else shape
+
+    def _fetch_shapes(self) -> None:
+        """Each time anew, since a run that the caller has captured in a graph may have been replayed."""
+        words, gpu = self.state.words, self.program.gpu
+        assert gpu is not None
+        with self._alone(), gpu:
+            gpu.driver.call("cuEventSynchronize", words[Word.END_EVENT])
+            words[_STREAM], words[_PART] = words[Word.CAPTURE_STREAM], Part.SHAPES
+            self.launch(None, None, None)
 
     def output_shapes(self) -> List[Shape]:
         """As they are known before a run. Raises if the inputs' shapes do not suit the model."""
@@ -140,7 +158,7 @@ class Context:
         if len(self._shapes) < self._count or self.reads_values:
             for name in self.missing_shapes():
                 raise InputError(f"the shape or values of input '{name}' have not been set.")
-        self._output_shapes = None
+        self._output_shapes, self.has_shapes_on_gpu = None, False
         if self.profile is None and program.directory.profiles:
             check_profile(program.directory.inputs, program.directory.profiles, self._shapes, None)
         outcome = program.shapes(self.state.address)
@@ -198,6 +216,7 @@ class Context:
         """Runs on the CPU, or queues the run on a CUDA stream. If it raises, the outputs have been spoiled.
 
         `allocator` is asked for each output whose shape depends on the data, and `observer` is called after each layer.
+        With neither, such an output goes to its address, and where it can the run leaves its size for `shape` to fetch.
         A fault that the GPU finds later spoils the outputs too, and is raised by the next `enqueue` or `synchronize`.
         """
         if not self._lock.acquire(False):
@@ -211,12 +230,24 @@ class Context:
                 raise self._earlier_fault()
             if not self._ready:
                 self._prepare()
-            self.launch(timeout, allocator, observer)
+            if self._late_records:
+                self._launch_in_part(timeout, allocator, observer)
+            else:
+                self.launch(timeout, allocator, observer)
         except BaseException:
             self.spoil_outputs(stream)
             raise
         finally:
             self._lock.release()
+
+    def _launch_in_part(
+        self, timeout: Optional[float], allocator: Optional[Allocator], observer: Optional[Callable[[Pause], None]]
+    ) -> None:
+        words = self.state.words
+        is_direct = allocator is None and observer is None and all(map(words.__getitem__, self._late_records))
+        words[_PART], self.has_shapes_on_gpu = _KERNELS if is_direct else _WHOLE, False
+        self.launch(timeout, allocator, observer)
+        self.has_shapes_on_gpu = is_direct
 
     def launch(
         self, timeout: Optional[float], allocator: Optional[Allocator], observer: Optional[Callable[[Pause], None]]

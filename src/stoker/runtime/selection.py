@@ -4,7 +4,7 @@ import warnings
 from typing import List, NamedTuple, Optional, Sequence
 
 from . import host
-from .abi import ABI
+from .abi import ABI, OLDEST_ABI
 from .cuda import Driver, Gpu
 from .engine_file import EngineFile
 from .errors import DeviceError, EngineFileError
@@ -23,7 +23,7 @@ class Choice(NamedTuple):
 
 
 def _host_obstacle(target: Target) -> Optional[str]:
-    if target.abi != ABI:
+    if not OLDEST_ABI <= target.abi <= ABI:
         return f"it was made by another version of Stoker (ABI {target.abi}, and this one has {ABI})"
     if target.machine != host.machine():
         return f"it needs an {target.machine} processor, and this one is {host.machine()}"

@@ -106,6 +106,8 @@ class _Assembler:
             (*runners_up, *choices),
             run[-1].tensors,
             sizes.total(map(operations, run)),
+            frozenset(buffer for region in run for buffer in region.reads),
+            frozenset(buffer for region in run for buffer in (region.result.buffer, *region.writes)),
         )
 
     def with_layers(self, steps: Sequence[Step], joined: Mapping[Region, Run]) -> tuple[Step, ...]:

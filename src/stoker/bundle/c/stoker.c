@@ -90,7 +90,7 @@ static target read_target(stoker_engine *engine, cursor *table, stoker_device wa
     obstacle[0] = 0;
     if (wanted == (found.sm ? STOKER_CPU : STOKER_CUDA))
         append(obstacle, "another device was asked for.");
-    else if (abi != ABI)
+    else if (abi < OLDEST_ABI || abi > ABI)
         append(obstacle, "it was made by another version of Stoker.");
     else if (strcmp(machine, MACHINE))
         append(obstacle, "it needs an %s processor, and this one is " MACHINE ".", machine);

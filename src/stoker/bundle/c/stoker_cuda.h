@@ -24,6 +24,8 @@ static const char *const driver_names[][2] = {
     {"cuGraphExecDestroy", NULL},
     {"cuEventRecord", NULL},
     {"cuEventElapsedTime", NULL},
+    {"cuStreamGetCaptureInfo_v2", NULL},
+    {"cuStreamUpdateCaptureDependencies", NULL},
 };
 
 enum {

@@ -1,6 +1,6 @@
 /* Private to stoker.c: an engine, and the state that its plan works on. runtime/abi.py defines the numbers. */
 
-enum { ABI = 1, STATUS_BYTES = 64, ON_HOST = 1, DECIDES_SHAPES = 2 };
+enum { ABI = 2, OLDEST_ABI = 1, STATUS_BYTES = 64, ON_HOST = 1, DECIDES_SHAPES = 2 };
 enum {
     WORD_SERVICE = 1,
     WORD_KERNELS = 2,

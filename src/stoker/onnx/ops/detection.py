@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from stoker.ir import control, functions, shaping, sizes
-from stoker.ir.dtypes import FLOAT32, INT32
+from stoker.ir.dtypes import FLOAT32, INT32, INT64
 from stoker.ir.graph import Value
 from stoker.ir.primitives import Suppress
 from stoker.ir.sizes import Size
@@ -20,6 +20,8 @@ from stoker.onnx.registry import Function, onnx_op
 
 _PLUGIN_DOMAINS = ("", "TRT", "trt", "trt.plugins", "tensorrt", "com.nvidia")
 """TensorRT ignores a plugin node's domain, so exporters write what they like."""
+_MOST_SEARCHED_ROWS = 1024
+"""Up to here, each kept box finds its image and class by looking at all. That takes half as many kernels."""
 
 
 def _halves(boxes: Value) -> tuple[Value, Value]:
@@ -52,11 +54,28 @@ def non_max_suppression(
     batch, classes, count = scores.shape
     corners = _corners(shaping.with_shape(boxes, (batch, count, 4)), centred=center_point_box)
     slots = sizes.clamp(integer(most), 0, count)
-    taken = shaping.reshape(_suppress(corners, scores, slots, overlap, floor), (batch * classes * slots,))
-    kept = control.compact(taken >= 0)
-    rows = kept / slots
-    columns = (rows / classes, functions.apply("rem", rows, classes), shaping.take(taken, kept, 0))
-    return shaping.concat([shaping.unsqueeze(column, 1) for column in columns], 1)
+    rows, kept = _filled(shaping.reshape(_suppress(corners, scores, slots, overlap, floor), (batch * classes, slots)))
+    column = shaping.iota((rows.shape[0], 3), 1)
+    return functions.where(
+        column < 2, functions.where(column < 1, rows / classes, functions.apply("rem", rows, classes)), kept
+    )
+
+
+def _filled(taken: Value) -> tuple[Value, Value]:
+    """As columns: the row and the content of each slot that is filled. In every row those come first."""
+    rows, slots = taken.shape
+    if not (sizes.at_most(1, rows * slots) and sizes.at_most(rows, _MOST_SEARCHED_ROWS)):
+        flat = shaping.reshape(taken, (rows * slots,))
+        places = shaping.unsqueeze(control.compact(flat >= 0), 1)
+        return places / slots, shaping.gather(flat, places)
+    counts = functions.reduce("add", functions.cast(taken >= 0, INT64), [1])
+    ends = shaping.reshape(functions.prefix_scan("add", counts, 0), (1, rows))
+    most = int(min(sizes.bounds(rows * slots)[1], sizes.LARGEST))
+    total = control.read_size(functions.reduce("add", counts, [0]), low=0, high=most, name="count")
+    place = shaping.iota((total, 1), 0)
+    row = functions.reduce("add", functions.cast(ends <= place, INT64), [1])
+    slot = place - functions.reduce("max", functions.where(ends <= place, ends, 0), [1])
+    return row, shaping.gather(taken, functions.clip(row, 0, rows - 1), functions.clip(slot, 0, slots - 1))
 
 
 @dataclass(frozen=True)

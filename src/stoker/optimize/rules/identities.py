@@ -6,11 +6,12 @@ import math
 
 import numpy as np
 
-from stoker.ir import functions, shaping
+from stoker.ir import functions, shaping, sizes
 from stoker.ir import primitives as p
 from stoker.ir.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, HALVES, INTEGERS, DType
 from stoker.ir.functions import scalar_constant
 from stoker.ir.graph import Value
+from stoker.ir.sizes import Size
 from stoker.ir.trace import emit
 from stoker.optimize.rules import constants
 from stoker.optimize.rules.driver import Match, op_of, rule
@@ -128,6 +129,34 @@ def roll_by_indexing(match: Match, *parts: Value) -> Value | None:
     )
 
 
+@rule(p.Concat)
+def rejoin_slices(match: Match, *parts: Value) -> Value | None:
+    """concat(x[:s], x[s:], y) == concat(x, y), so that x is written in its place and not copied there."""
+    concat = match.node.primitive
+    assert isinstance(concat, p.Concat)
+    axis = concat.axis
+    for first, part in enumerate(parts):
+        if (start := match.producer(part, p.View, uses=None)) is None or (x := start.inputs[0]).rank != part.rank:
+            continue
+        covered: Size = 0
+        for last in range(first, len(parts)):
+            if not _is_slice(parts[last], x, axis, covered):
+                break
+            covered += parts[last].shape[axis]
+            if covered == x.shape[axis]:
+                return shaping.concat([*parts[:first], x, *parts[last + 1 :]], axis)
+    return None
+
+
+def _is_slice(part: Value, x: Value, axis: int, start: Size) -> bool:
+    view = part.primitive
+    if not isinstance(view, p.View) or part.node is None or part.node.inputs[0] is not x:
+        return False
+    index = [0 if extent == 1 else sizes.new_axis(extent).size for extent in part.shape]
+    is_whole = shaping.with_extent(part.shape, axis) == shaping.with_extent(x.shape, axis)
+    return is_whole and view.at(index) == shaping.with_extent(index, axis, index[axis] + start)
+
+
 @rule(p.Reshape)
 def compose_reshapes(match: Match, x: Value) -> Value | None:
     inner = match.producer(x, p.Reshape, uses=None)
@@ -188,6 +217,7 @@ RULES = (
     expand_small_power,
     broadcast_last,
     roll_by_indexing,
+    rejoin_slices,
     gather_by_formula,
     compose_views,
     compose_reshapes,

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..abi import UNKNOWN
 from ..context import Pause
-from ..errors import DeviceError, InputError, ProfileError, RunError
+from ..errors import DeviceError, InputError, ProfileError, RunError, StokerError
 from ..host import array_at, byte_count
 from ..tables import RANK_SUFFIX, Shape
 from ..tensors import RawTensor
@@ -91,6 +91,8 @@ class Execution:
         if self.description.named(name).is_shape_input:
             self._value_addresses[name] = address
             return
+        if self.context.has_shapes_on_gpu and name in self._written and address != self.context.address(name):
+            self.is_steady = False  # The next run has to note where its results lie.
         try:
             self.context.set_address(name, address)
         except InputError:
@@ -163,6 +165,8 @@ class Execution:
         else:
             self._stage_values()
             shape = self.context.shape(binding.name)
+            if self.context.has_shapes_on_gpu and binding.name in self._written:
+                self._written[binding.name] = self._written[binding.name]._replace(shape=shape)
         return shape[len(shape) - self._ranks.get(binding.name, len(shape)) :]
 
     def run(self, stream: int, observer: Optional[Callable[[Pause], None]]) -> None:
@@ -177,15 +181,18 @@ class Execution:
                     self.context.set_address(name, address or 0)
         allocator = functools.partial(self._reallocate, stream) if self.allocators else None
         self.context.enqueue(stream, None, allocator, observer)
+        unknown = [name for name in self._outputs if UNKNOWN in shapes[name]]
         self._written = {name: self._tensor(name) for name in self._outputs}
+        if self.context.has_shapes_on_gpu:
+            self._written.update((name, self._written[name]._replace(shape=(0,))) for name in unknown)
         for name in self._outputs:
             if name + RANK_SUFFIX in self._blocks:
                 with current(self.gpu):
                     self._ranks[name] = int(self._tensor(name + RANK_SUFFIX).read(stream))
         for name, each in self.allocators.items():
             call_back(each, "notify_shape", name, Dims(self.shape(self.description.named(name))))
-        is_known = all(UNKNOWN not in shape for shape in shapes.values())
-        self.is_steady = is_known and not (self.allocators or self._blocks or observer)
+        is_plain = self.context.has_shapes_on_gpu or not unknown
+        self.is_steady = is_plain and not (self.allocators or self._blocks or observer)
 
     def _reallocate(self, stream: int, name: str, shape: Shape, count: int) -> Optional[int]:
         if name not in self.allocators:
@@ -203,6 +210,9 @@ class Execution:
         """Overwrites the outputs. Where a size is unknown, the last run's result goes, if it still lies there."""
         self.is_steady = False
         self.context.spoil_outputs(stream)
+        for name in self._outputs if self.context.has_shapes_on_gpu else ():
+            with contextlib.suppress(StokerError):
+                self.shape(self.description.named(name))
         with contextlib.suppress(DeviceError), current(self.gpu):
             for name, tensor in self._written.items():
                 if tensor.address == self.context.address(name) and self.description.named(name).is_dynamic:

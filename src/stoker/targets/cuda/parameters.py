@@ -31,7 +31,7 @@ class Parameters:
     def types(self) -> tuple[Parameter, ...]:
         return tuple(parameter for _, parameter in self._names)
 
-    def _name(self, argument: Argument, parameter: Parameter, *followers: Argument) -> str:
+    def name(self, argument: Argument, parameter: Parameter, *followers: Argument) -> str:
         if (argument, parameter) not in self._names:
             self._names[argument, parameter] = f"p{len(self._names)}"
             self.arguments += [argument, *followers]
@@ -40,23 +40,23 @@ class Parameters:
     def pointer(self, buffer: Buffer) -> str:
         """A pointer to the buffer's `memory_dtype`; for bools, to bytes."""
         multiple = _VECTOR_BYTES if buffer.is_aligned or buffer in self._aligned else 1
-        return self._name(buffer, Parameter(f"*{signature_type(memory_dtype(buffer))}", multiple))
+        return self.name(buffer, Parameter(f"*{signature_type(memory_dtype(buffer))}", multiple))
 
     def size(self, size: Size, *, wide: bool = False) -> str:
         """A number, or a size that the host computes."""
         if isinstance(size, int):
             return str(size)
         multiple = math.gcd(sizes.known_multiple(size), _VECTOR_BYTES)
-        return self._name(size, Parameter("i32" if self._narrow and not wide else "i64", multiple))
+        return self.name(size, Parameter("i32" if self._narrow and not wide else "i64", multiple))
 
     def status(self) -> str:
-        return self._name(Status(), Parameter("*i32"))
+        return self.name(Status(), Parameter("*i32"))
 
     def fault(self, fault: Fault) -> str:
-        return self._name(fault, Parameter("i32"))
+        return self.name(fault, Parameter("i32"))
 
     def descriptor(self, tensor_map: TensorMap, block: Sequence[int]) -> str:
         """A tensor descriptor with blocks of this shape. Triton wants its shape and strides passed after it."""
         element = signature_type(memory_dtype(tensor_map.buffer))
         parameter = Parameter(f"tensordesc<{element}{list(block)}>")
-        return self._name(tensor_map, parameter, *tensor_map.shape, *tensor_map.strides)
+        return self.name(tensor_map, parameter, *tensor_map.shape, *tensor_map.strides)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -28,6 +29,11 @@ _LONGEST_SINGLE_RUN = 2048
 _MERGED_AT_ONCE = 32
 _COUNTING_BLOCK = 32, 128
 """How many elements a block ranks, and how many others it compares them with at a time."""
+_COMPARING_BLOCK = 4, 256
+_GATHERED_AT_ONCE = 16384
+_MOST_SETTLED_AT_ONCE = 1024
+"""A block holds a bit for each pair of so many boxes in its registers."""
+_BYTES_OF_BITS = 8 << 20
 
 
 @dataclass(frozen=True)
@@ -113,30 +119,35 @@ def _suppress(setting: _Setting) -> list[Launch]:
     boxes, scores, overlap, floor = (operand.placement for operand in region.operands)
     groups, classes, length = scores.shape
     rows, most = groups * classes, region.shape[2]
-    found = Buffer(FLOAT32, (rows, length)), Buffer(setting.index_dtype, (rows, length))
-    counts, order = Buffer(setting.index_dtype, (rows,)), Buffer(setting.index_dtype, (rows, length))
-
-    def found_in(call: _Call) -> list[str]:
-        row = call.index[0]
-        return [*(call.row_of(buffer, row, length) for buffer in found), call.row_of(counts, row, 1)]
+    usual_rows = max(usual(rows, setting.hints), 1)
+    affordable = 1 << math.isqrt(8 * _BYTES_OF_BITS // usual_rows + 1).bit_length() - 1
+    few = max(setting.room_for(length, min(affordable, _MOST_SETTLED_AT_ONCE)), 32)
+    found_scores, beaten = Buffer(FLOAT32, (rows, length)), Buffer(INT32, (rows, few // 32, few))
+    positions, order = (Buffer(setting.index_dtype, (rows, length)) for _ in range(2))
+    counts = Buffer(setting.index_dtype, (rows,))
 
     call = _Call(setting, "suppression", "gather_candidates", (rows,))
-    width = setting.room_for(length, 4096)
-    arguments = (call.row_of(scores, call.index[0], length), floor, *found_in(call), length)
-    gather = call.launch(*arguments, warps=max(width // 256, 1), WIDTH=width)
+    (row,), width = call.index, setting.room_for(length, _GATHERED_AT_ONCE)
+    found = call.row_of(found_scores, row, length), call.row_of(positions, row, length), call.row_of(counts, row, 1)
+    arguments = (call.row_of(scores, row, length), floor, *found, length)
+    gather = call.launch(*arguments, warps=min(max(width // 256, 1), 32), WIDTH=width)
 
-    tile, width = _COUNTING_BLOCK
-    spare_blocks = 8 * setting.gpu.multiprocessors // max(usual(rows, setting.hints), 1)
-    shares = power_of_two(min(usual(length, setting.hints) // tile, spare_blocks), 1024)
-    call = _Call(setting, "suppression", "rank_candidates", (rows, shares))
-    row, share = call.index
-    rank = call.launch(*found_in(call), call.row_of(order, row, length), share, SHARES=shares, TILE=tile, WIDTH=width)
+    (tile, width), together = _COMPARING_BLOCK, setting.room_for(rows, 128)
+    spare_blocks = 4 * setting.gpu.multiprocessors // -(-usual_rows // together)
+    shares = max(min(together * -(-usual(length, setting.hints) // tile), spare_blocks), 1)
+    call = _Call(setting, "suppression", "compare_candidates", (sizes.ceil_div(rows, together), shares))
+    group, share = call.index
+    memory = boxes, overlap, found_scores, positions, counts, order, beaten
+    constants = {"SHARES": shares, "ROWS": together, "FEW": few, "TILE": tile, "WIDTH": min(width, few)}
+    compare = call.launch(*memory, f"{group} * {together}", share, rows, classes, length, warps=4, **constants)
 
     call = _Call(setting, "suppression", "suppress", (rows,))
     (row,) = call.index
     own_boxes = call.row_of(boxes, f"{row} // {call.writer.parameters.size(classes)}", 4 * length)
-    memory = call.row_of(order, row, length), call.row_of(counts, row, 1), call.row_of(region.result, row, most)
-    return [gather, rank, call.launch(own_boxes, overlap, *memory, most, warps=8, TILE=64)]
+    lengths = (positions, length), (counts, 1), (order, length), (beaten, few * few // 32), (region.result, most)
+    own = [call.row_of(each, row, count) for each, count in lengths]
+    settle = call.launch(own_boxes, overlap, *own, most, warps=8, FEWEST=min(few, 256), FEW=few, TILE=64)
+    return [gather, compare, settle]
 
 
 def _scan(setting: _Setting) -> list[Launch]:
@@ -178,16 +189,18 @@ def sequence_candidates(region: Region, hints: Mapping[Symbol, int], gpu: GpuMod
     if write is None:
         return
     buffers = [region.result.buffer, *(operand.placement.buffer for operand in region.operands)]
-    fits = fast_guard((), (), buffers).condition
+    fits = fast_guard(
+        (), (), [*buffers, *_scratch(write(_Setting(region, hints, gpu, narrow=False)), buffers)]
+    ).condition
     cost = gpu.seconds_to_move(sum(usual(buffer.nbytes, hints) for buffer in buffers))
     for narrow in (True, False):
         if fits != int(not narrow):
             launches = functools.cache(functools.partial(write, _Setting(region, hints, gpu, narrow)))
-            workspace = _scratch_bytes(launches(), buffers)
+            workspace = sizes.total(buffer.nbytes for buffer in _scratch(launches(), buffers))
             name = f"{type(region.anchor).__name__.lower()} {32 if narrow else 64}-bit"
             yield Candidate(name, launches, cost * (1 if narrow else 1.5), Guard(fits if narrow else 1), workspace)
 
 
-def _scratch_bytes(launches: Sequence[Launch], own: Sequence[Buffer]) -> Size:
-    mentioned = {argument for launch in launches for argument in launch.arguments if isinstance(argument, Buffer)}
-    return sizes.total(buffer.nbytes for buffer in mentioned.difference(own))
+def _scratch(launches: Sequence[Launch], own: Sequence[Buffer]) -> list[Buffer]:
+    mentioned = dict.fromkeys(argument for launch in launches for argument in launch.arguments)
+    return [each for each in mentioned if isinstance(each, Buffer) and each not in own]

@@ -16,6 +16,7 @@ from stoker.runtime.version import __version__
 from stoker.targets.cuda import templates
 from stoker.targets.cuda.bench import CudaBench
 from stoker.targets.cuda.compile import Binary, compile_kernels, triton_version
+from stoker.targets.cuda.fetching import fetching_launch
 from stoker.targets.cuda.gpus import GpuModel
 from stoker.targets.cuda.kernel import TritonKernel
 from stoker.targets.cuda.nests import nest_candidates, render_nest
@@ -25,6 +26,7 @@ from stoker.targets.cuda.templates.setting import Setting
 
 _TRITON_POINTERS = 2
 """Triton's kernels end with two parameters for scratch memory, which ours never use."""
+_RESULTS_OF_A_TILE = 128 * 128
 
 
 class CudaTarget(Target):
@@ -37,6 +39,7 @@ class CudaTarget(Target):
         self.model, self.gpu, self._tf32 = model, gpu, tf32
         self.architecture = model.architecture
         self.has_float8 = FLOAT8 in model.tensor_core_dtypes
+        self.room_beside = _RESULTS_OF_A_TILE * model.multiprocessors
         self.identity = (
             f"{model.name}, {model.architecture}, {model.multiprocessors} multiprocessors, "
             f"Triton {triton_version()}, Stoker {__version__}{', TF32' * tf32}"
@@ -64,6 +67,12 @@ class CudaTarget(Target):
     def _setting(self, region: Region, hints: Mapping[Symbol, int]) -> Setting:
         pin = region.origin.pins.precision
         return Setting(self.model, hints, pin == "tf32" or (self._tf32 and pin != "fp32"))
+
+    def with_fetched_sizes(self, launch: Launch, places: Mapping[Symbol, tuple[Buffer, int]]) -> Launch | None:
+        wrapped = fetching_launch(launch, places, self.model)
+        if wrapped and launch.kernel in self._last_resorts:
+            self._last_resorts.add(wrapped.kernel)
+        return wrapped
 
     def spoil(self, outputs: Sequence[Buffer]) -> Sequence[Launch]:
         return [spoil_launch(outputs, self.model)]

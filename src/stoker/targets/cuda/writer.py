@@ -66,6 +66,12 @@ class KernelWriter:
     def use(self, module: str, *names: str) -> None:
         self._imports[f"from {module} import {', '.join(names)}\n"] = None
 
+    def include(self, kernel: TritonKernel) -> str:
+        """Makes another kernel a function that this one can call, and gives its name."""
+        name = f"inner_{ENTRY}"
+        self._imports[kernel.source.removeprefix(_HEADER).replace(f"def {ENTRY}(", f"def {name}(")] = None
+        return name
+
     def function(self, name: str, arguments: Sequence[str]) -> Scope:
         """The body of a new function `name(*arguments, parameters)`."""
         scope = Scope(Block(), self.parameters, self._gpu)

@@ -29,7 +29,7 @@ import torch
 
 import stoker
 from benchmarks import gpu_timing, gpu_workloads
-from benchmarks.gpu_timing import Runner, kernels_of, milliseconds
+from benchmarks.gpu_timing import Runner, kernel_count, layer_times, milliseconds
 
 MODELS = ("resnet50", "bert", "mobilenet_v2", "vit_b_16")
 ROWS = {
@@ -61,12 +61,6 @@ def checked_error(runner, expected):
     return error
 
 
-def layer_times(engine, kernels):
-    """Each layer with its microseconds, as they are inside the engine's CUDA graph."""
-    times = iter(time for name, time in kernels if not name.startswith("Mem"))
-    return [{**layer, "microseconds": sum(next(times, 0) for _ in range(layer["kernels"]))} for layer in engine.layers]
-
-
 # A job prepares all that it needs, and gives the function that measures.
 
 
@@ -76,17 +70,17 @@ def engine_job(folder, name, batch):
     runner = Runner(engine, x)
 
     def measure():
-        error, elapsed, kernels = checked_error(runner, expected), milliseconds(runner), kernels_of(runner)
+        error, elapsed = checked_error(runner, expected), milliseconds(runner)
         ends = sum(tensor.nbytes for tensor in runner.tensors.values())
         weights = (layer["weight_bytes"] for layer in engine.layers if layer["kind"].startswith(("Conv", "MatMul")))
         return {
             "ms": elapsed,
             "error": error,
-            "kernels": len(kernels),
+            "kernels": kernel_count(runner),
             "operations": sum(layer["operations"] for layer in engine.layers),
             "least_bytes": ends + sum(weights),
             "memory": runner.engine.device_memory_size,
-            "layers": layer_times(engine, kernels),
+            "layers": layer_times(engine, x),
         }
 
     return measure
@@ -108,7 +102,7 @@ def peer_job(folder, name, batch):
         torch.backends.cudnn.benchmark = True
         with ThreadPoolExecutor(1) as fresh:
             figures, replay = fresh.submit(torch.no_grad()(measure_both)).result()
-        return {**figures, "kernels": len(kernels_of(replay))}
+        return {**figures, "kernels": kernel_count(replay)}
 
     def measure_both():
         replays = gpu_timing.replayer(model, x), gpu_timing.replayer(compiled, x)
@@ -153,22 +147,26 @@ def dynamic_job(folder):
 def detector_job(folder):
     model, x, path = exported(folder, "detector", 1)
     boxes, scores = model(x)
-    gpu_workloads.add_suppression(path, scores.flatten().topk(CANDIDATE_BOXES).values[-1].item())
+    floor = scores.flatten().topk(CANDIDATE_BOXES).values[-1].item()
+    gpu_workloads.add_suppression(path, floor)
     engine = build(path)
     runner = Runner(engine, x)
 
     def measure():
         checked_error(runner, boxes)
-        total, layers = milliseconds(runner), layer_times(engine, kernels_of(runner))
-        body = set()
-        for number, layer in reversed(list(enumerate(layers))):
-            if number in body or "Conv" in layer["kind"]:
-                body.update([number, *layer["after"]])
-        tail = total - sum(layers[number]["microseconds"] for number in body) / 1000
-        rest = [f"{each['kind']} {each['microseconds']:.0f}" for at, each in enumerate(layers) if at not in body]
+        kept, expected = runner.output("selected"), gpu_workloads.suppressed(*list(runner.tensors.values())[1:3], floor)
+        if not torch.equal(kept.cpu(), expected):
+            raise ValueError("the engine keeps other boxes than onnxruntime does")
+        total, layers = 1000 * milliseconds(runner), layer_times(engine, x)
+        body = max(layer["ends"] for layer in layers if "Conv" in layer["kind"])
+        tail = [layer for layer in layers if layer["ends"] > body]
+        after = max(layer["ends"] for layer in tail) - body
+        runner.context.set_output_allocator("selected", gpu_timing.Allocator(runner.tensors["selected"]))
         return (
-            f"detector at 640x640: {total:.3f} ms, of which {tail / total:.0%} follow the convolutions or are spent "
-            f"on the host. The layers that follow, in µs: {', '.join(rest)}"
+            f"detector at 640x640, {len(kept)} boxes kept: {total:.0f} µs. {after:.0f} µs, or {after / total:.1%}, "
+            f"follow the last convolution; with the launch too, {1 - body / total:.1%}. With an output allocator, "
+            f"{1000 * milliseconds(runner):.0f} µs.\nThe layers that follow end after, in µs: "
+            + ", ".join(f"{layer['kind']} {layer['ends'] - body:.1f}" for layer in tail)
         )
 
     return measure

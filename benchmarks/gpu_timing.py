@@ -1,5 +1,6 @@
 """Timing engines and PyTorch models in the same way: inputs resident on the GPU, one call between two events."""
 
+import collections
 import itertools
 import statistics
 
@@ -22,20 +23,38 @@ def milliseconds(call):
     return statistics.median(times[WARM_CALLS:])
 
 
-def kernels_of(call, calls=5):
-    """The name of each kernel of a call, and the microseconds from the end of the one before it to its own."""
+def _kernels(call):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        for _ in range(calls):
-            call()
-            torch.cuda.synchronize()
+        call()
+        torch.cuda.synchronize()
     events = [event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
-    events.sort(key=lambda event: event.time_range.end)
-    count, runs = len(events) // calls, []
-    for first in range(len(events) - count, 0, -count or -1):
-        ends = [events[first].time_range.start, *(event.time_range.end for event in events[first : first + count])]
-        runs.append([later - earlier for earlier, later in itertools.pairwise(ends)])
-    names = [event.name for event in events[len(events) - count :]]
-    return list(zip(names, map(statistics.median, zip(*runs, strict=True)), strict=True))
+    return sorted(events, key=lambda event: event.time_range.end)
+
+
+def kernel_count(call):
+    return len(_kernels(call))
+
+
+def layer_times(engine, x, calls=7):
+    """Each layer as it runs in the engine's CUDA graph. It `ends` so many microseconds after the first one starts, and
+    its `microseconds` count from the last end of the layers that it reads, so those of parallel layers overlap.
+    """
+    runner = Runner(engine, x)
+    # The first run on new addresses launches the kernels one by one, in the order of their layers.
+    names = [event.name for event in _kernels(runner) if not event.name.startswith("Mem")]
+    runner()
+    events = _kernels(lambda: [(runner(), torch.cuda.synchronize()) for _ in range(calls)])
+    events, runs = [event for event in events if not event.name.startswith("Mem")], []
+    for first in range(0, len(events), len(names)):
+        run, ends = events[first : first + len(names)], collections.defaultdict(list)
+        for event in run:
+            ends[event.name].append(event.time_range.end - run[0].time_range.start)
+        runs.append([ends[name].pop(0) for name in names])
+    ends, layers = list(map(statistics.median, zip(*runs, strict=True))), []
+    for layer, last in zip(engine.layers, itertools.accumulate(each["kernels"] for each in engine.layers), strict=True):
+        start = max((layers[number]["ends"] for number in layer["after"]), default=0)
+        layers.append({**layer, "ends": ends[last - 1], "microseconds": ends[last - 1] - start})
+    return layers
 
 
 def replayer(model, x):
@@ -74,11 +93,28 @@ class Runner:
         if not self.context.execute_async_v3(self._stream):
             raise RuntimeError("the engine did not run")
 
+    def output(self, name):
+        return self.tensors[name][: self.context.get_tensor_shape(name)[0]]
+
     def error(self, expected):
         """The relative L2 error of the first output."""
         actual = self.tensors[self._outputs[0].name].fill_(float("nan"))
         self()
         return ((actual - expected).norm() / expected.norm()).item()
+
+
+class Allocator(trt.IOutputAllocator):
+    """Hands out memory that is large enough."""
+
+    def __init__(self, tensor):
+        super().__init__()
+        self._address = tensor.data_ptr()
+
+    def reallocate_output(self, name, memory, size, alignment):
+        return self._address
+
+    def notify_shape(self, name, shape):
+        self.shape = shape
 
 
 def ceilings():

@@ -5,6 +5,7 @@ import io
 
 import numpy as np
 import onnx
+import onnxruntime
 import torch
 import torchvision
 
@@ -118,12 +119,25 @@ def export(model, x, path, free_axes=()):
         torch.onnx.export(model, (x,), path, dynamo=True, input_names=["x"], dynamic_shapes=shapes, external_data=False)
 
 
+def _suppress(graph, inputs, least_score):
+    limits = {"most": np.array([100]), "overlap": np.float32([0.5]), "least_score": np.float32([least_score])}
+    graph.initializer.extend(onnx.numpy_helper.from_array(array, name) for name, array in limits.items())
+    graph.node.append(onnx.helper.make_node("NonMaxSuppression", [*inputs, *limits], ["selected"], "suppress"))
+    graph.output.append(onnx.helper.make_tensor_value_info("selected", onnx.TensorProto.INT64, ["kept", 3]))
+
+
 def add_suppression(path, least_score):
     """Ends an exported detector with non-maximum suppression: up to 100 boxes of each class."""
     model = onnx.load(path)
-    limits = {"most": np.array([100]), "overlap": np.float32([0.5]), "least_score": np.float32([least_score])}
-    model.graph.initializer.extend(onnx.numpy_helper.from_array(array, name) for name, array in limits.items())
-    inputs = [*(output.name for output in model.graph.output), *limits]
-    model.graph.node.append(onnx.helper.make_node("NonMaxSuppression", inputs, ["selected"], "suppress"))
-    model.graph.output.append(onnx.helper.make_tensor_value_info("selected", onnx.TensorProto.INT64, ["kept", 3]))
+    _suppress(model.graph, [output.name for output in model.graph.output], least_score)
     onnx.save(model, path)
+
+
+def suppressed(boxes, scores, least_score):
+    """What onnxruntime's suppression keeps of these."""
+    model = onnx.parser.parse_model(
+        '<ir_version: 10, opset_import: ["": 18]> g (float[] boxes, float[] scores) => () {}'
+    )
+    _suppress(model.graph, ["boxes", "scores"], least_score)
+    feed = {"boxes": boxes.cpu().numpy(), "scores": scores.cpu().numpy()}
+    return torch.from_numpy(onnxruntime.InferenceSession(model.SerializeToString()).run(None, feed)[0])

@@ -43,6 +43,21 @@ def test_convolutions_write_straight_into_their_concatenation():
     assert kinds(text, {"x": floats(2, 3, 8, 8)}, **weights) == ["Conv"] * 3
 
 
+def test_pools_and_the_halves_of_a_split_are_not_copied_into_a_concatenation():
+    text = """(float[1,3,64,64] x) => (y) {
+        a = Conv(x, wa)  l, r = Split<axis=1, num_outputs=2>(a)  m = MaxPool<kernel_shape=[3,3], pads=[1,1,1,1]>(r)
+        b = Conv(m, wb)  c = Concat<axis=1>(l, r, m, b)  y = Conv(c, wc) }"""
+    weights = {"wa": floats(16, 3, 1, 1), "wb": floats(8, 8, 1, 1), "wc": floats(4, 32, 1, 1)}
+    assert kinds(text, {"x": floats(1, 3, 64, 64)}, **weights) == ["Conv", "Reduce", "Conv", "Conv"]
+
+
+def test_a_residual_joins_the_longer_path():
+    text = """(float[N,3,6,6] x) => (y) {
+        a = Conv(x, w)  r = Relu(a)  [long] b = Conv(r, w)  [short] c = Conv(x, v)  [sum] y = Add(b, c) }"""
+    engine = assert_matches(parse(text, w=floats(3, 3, 1, 1), v=floats(3, 3, 1, 1, seed=1)), {"x": floats(2, 3, 6, 6)})
+    assert engine.layers[-1]["nodes"] == ["long", "sum"]
+
+
 def test_transposes_and_slices_cost_no_layer():
     text = """(float[N,5,8] x) => (y) {
         t = Transpose<perm=[0,2,1]>(x)  e = Exp(t)  s = Slice(e, from, to, axis)  y = Reshape(s, flat) }"""

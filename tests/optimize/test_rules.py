@@ -104,6 +104,17 @@ def test_slices_that_make_up_a_tensor_are_joined_as_that_tensor(parts, axis, cou
     assert sum(len(node.inputs) for node in nodes(graph, p.Concat)) == count
 
 
+@pytest.mark.parametrize(
+    ("second", "outputs", "convolutions"),
+    [("Conv(z, w, b)", 16, 1), ("Conv(z, w)", 16, 1), ("Conv(z, w)", 8, 2), ("Conv<strides=[9,9]>(z, w)", 16, 2)],
+)
+def test_a_wide_sum_of_two_pointwise_convolutions_is_one(second, outputs, convolutions):
+    text = f"(float[N,3,4,5] x, float[N,2,4,5] z) => (y) {{ p = Conv(x, v, b)  q = {second}  y = Add(p, q) }}"
+    arrays = {"v": floats(outputs, 3, 1, 1), "w": floats(outputs, 2, 1, 1), "b": floats(outputs)}
+    graph = simplified(text, {"x": floats(2, 3, 4, 5), "z": floats(2, 2, 4, 5)}, **arrays)
+    assert len(nodes(graph, p.Conv)) == convolutions
+
+
 NORMALISED = """(float[N,4,H,W] x) => (y{more}) {{
     padded = Pad(x, pads, fill)  [conv] c = Conv<pads=[0,1,0,0]>(padded, w, b)
     [norm] y = BatchNormalization(c, gamma, b, mean, variance) }}"""

@@ -54,6 +54,14 @@ def test_a_new_address_is_not_served_from_an_old_graph(machine):
     np.testing.assert_allclose(other, models.layers_expected(x), atol=1e-5)
 
 
+def test_new_shapes_at_the_same_addresses_are_not_served_from_an_old_graph(machine):
+    context, x, y = bound(machine.engine(models.layers()), 4)
+    for rows in (2, 2, 2, 2, 4):
+        context.set_shape("x", (rows, 8))
+        context.enqueue()
+    np.testing.assert_allclose(y, models.layers_expected(x), atol=1e-5)
+
+
 def test_a_run_joins_the_callers_capture(machine):
     context, x, y = bound(machine.engine(models.layers(4)), 4)
     for _ in range(3):

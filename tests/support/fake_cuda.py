@@ -152,7 +152,7 @@ class FakeCuda:
         start = ctypes.addressof(ctypes.c_char.from_buffer(block))
         self._create(where, kind, block, start + -start % 256)
 
-    def _submit(self, stream, work):
+    def submit(self, stream, work):
         if stream in self._captures:
             self._captures[stream].add(work)
         else:
@@ -168,7 +168,7 @@ class FakeCuda:
             copies = [ctypes.c_int64(*_read(each)) for each in _read(parameters, self.parameter_count(name, image))]
             pointers = list(map(ctypes.addressof, copies))
         launch = Launch(name, image, tuple(grid), threads, shared_bytes, dependent, pointers)
-        self._submit(stream, lambda held=copies: self.run_kernel(launch))
+        self.submit(stream, lambda held=copies: self.run_kernel(launch))
 
     def cuInit(self, flags):
         pass
@@ -226,12 +226,12 @@ class FakeCuda:
         self._destroy(address, "pinned")
 
     def cuMemcpyDtoDAsync_v2(self, destination, source, count, stream):
-        self._submit(stream, lambda: ctypes.memmove(destination, source, count))
+        self.submit(stream, lambda: ctypes.memmove(destination, source, count))
 
     cuMemcpyHtoDAsync_v2 = cuMemcpyDtoHAsync_v2 = cuMemcpyDtoDAsync_v2
 
     def cuMemsetD8Async(self, destination, byte, count, stream):
-        self._submit(stream, lambda: ctypes.memset(destination, byte, count))
+        self.submit(stream, lambda: ctypes.memset(destination, byte, count))
 
     def cuStreamCreate(self, where, flags):
         self._create(where, "stream")

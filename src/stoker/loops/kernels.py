@@ -24,6 +24,10 @@ class Kernel:
     """A target's description of machine code. Subclasses are hashable, and equal kernels are compiled once."""
 
 
+LIBRARY = Kernel()
+"""Stands for a call of the target's library. Its code is in no engine, and the machine that runs one may lack it."""
+
+
 @dataclass(frozen=True)
 class Status:
     """As an argument: the address of the run's 32-bit status word, where a kernel writes a `Fault`'s code."""
@@ -69,10 +73,11 @@ class Guard:
 
     condition: Size = 1
     aligned: tuple[Buffer, ...] = ()
+    needs_library: bool = False
 
     @property
     def always_holds(self) -> bool:
-        return self.condition == 1 and not self.aligned
+        return self.condition == 1 and not self.aligned and not self.needs_library
 
 
 @dataclass(frozen=True)
@@ -175,6 +180,10 @@ class Target(abc.ABC):
     def joint_candidates(self, regions: Sequence[Region], hints: Mapping[Symbol, int]) -> Iterator[Candidate]:
         """Ways to run two or three consecutive regions as one. What each writes, only the next one reads."""
         yield from ()
+
+    def library_candidate(self, region: Region, hints: Mapping[Symbol, int]) -> Candidate | None:
+        """A call of the `LIBRARY` that does all of the region's work, if that is installed."""
+        return None
 
     def with_fetched_sizes(self, launch: Launch, places: Mapping[Symbol, tuple[Buffer, int]]) -> Launch | None:
         """The same work, with a grid for the largest sizes and a kernel that loads these symbols from int64 buffers.

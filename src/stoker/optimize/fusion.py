@@ -98,6 +98,15 @@ def _index_in_epilogue(node: Node, indices: Mapping[Value, Shape]) -> Shape | No
     return indices[inside[0]] if is_aligned and len({indices[value] for value in inside}) == 1 else None
 
 
+def _anchors_by_depth(graph: Graph) -> list[Node]:
+    """By the most anchors on a path from the inputs."""
+    depths: dict[Node | None, int] = {}
+    for node in graph.nodes:
+        before = max((depths.get(value.node, 0) for value in node.operands), default=0)
+        depths[node] = before + isinstance(node.primitive, ANCHORS)
+    return sorted((node for node in graph.nodes if isinstance(node.primitive, ANCHORS)), key=depths.__getitem__)
+
+
 class _Fuser:
     def __init__(self, graph: Graph, hints: Mapping[Symbol, int]) -> None:
         self.graph, self.hints = graph, hints
@@ -119,12 +128,11 @@ class _Fuser:
         self.statistics: set[Value] = set()
 
     def run(self) -> Fusion:
-        # Where two anchors meet in one addition, the later one takes it.
-        for node in reversed(self.graph.nodes):
-            if isinstance(node.primitive, ANCHORS):
-                chain = self._longest_epilogue(node)
-                self.epilogues[chain[-1].output] = chain
-                self.claimed.update(chain)
+        # Where two anchors meet in one addition, the longer path takes it. The other can then run beside that path.
+        for node in reversed(_anchors_by_depth(self.graph)):
+            chain = self._longest_epilogue(node)
+            self.epilogues[chain[-1].output] = chain
+            self.claimed.update(chain)
         self.stored.update(self.epilogues)
         for node in self.graph.nodes:
             self._measure(node)
@@ -243,7 +251,9 @@ class _Fuser:
             self.stored.add(value)
             self.joined.add(value)
             for part in node.inputs:
-                if indexing.is_view(part) or isinstance(part.primitive, _GENERATORS):
+                if self._is_pooled(part):
+                    self.stored.add(part)
+                if (indexing.is_view(part) and not self._is_pooled(part)) or isinstance(part.primitive, _GENERATORS):
                     self._copy(part, node)
                 else:
                     self._need_in_memory(part, self.orders.get(value))
@@ -254,6 +264,13 @@ class _Fuser:
         for read in reads:
             read.kernel.nodes += 1
             self._read_operands(node, read)
+
+    def _is_pooled(self, value: Value) -> bool:
+        """Whether it is a reduction with its spent axes dropped, which can be computed straight into any place."""
+        if value.node is None or not indexing.is_view(value):
+            return False
+        (source,) = value.node.inputs
+        return isinstance(source.primitive, p.Reduce) and source.count == value.count and len(self.users[source]) == 1
 
     def _is_worth_joining(self, node: Node) -> bool:
         return (

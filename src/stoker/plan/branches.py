@@ -41,7 +41,7 @@ def find_branches(steps: Sequence[Step], hints: Mapping[Symbol, int], room: int)
         return usual_value(sizes.total(sizes.product(each.placement.shape) for each in layer.tensors), hints) > room
 
     branches, first = Branches(), 0
-    for _, group in itertools.groupby(steps if room else (), _stays_in_the_queue):
+    for _, group in itertools.groupby(steps if room else (), stays_in_the_queue):
         layers = [step for step in group if isinstance(step, Layer) and step.choices[-1].launches]
         follows, beside = _partial_order(layers, is_large)
         if not any(beside):
@@ -57,7 +57,8 @@ def find_branches(steps: Sequence[Step], hints: Mapping[Symbol, int], room: int)
     return branches
 
 
-def _stays_in_the_queue(step: Step) -> bool:
+def stays_in_the_queue(step: Step) -> bool:
+    """Whether the host goes on without waiting for the GPU, and whatever the data is."""
     return isinstance(step, Layer | Check) or (isinstance(step, Read) and step.only_if_stepping)
 
 

@@ -49,6 +49,8 @@ class Kind(IntEnum):
     FOLLOW = 12
     JOIN = 13
     MARK = 14  # Records the end event, unless the caller is capturing.
+    ISSUE = 15  # Flushes the GPU's queue.
+    LIBRARY_CALL = 16  # The words of `cublas.Operands`.
 
 
 class Operand(NamedTuple):

@@ -15,8 +15,8 @@ from contextlib import contextmanager
 
 from stoker.native import F32, I8, I32, I64, PTR, Module, Value
 from stoker.plan.commands import MOST_OPERANDS, MOST_TENSOR_MAPS, TENSOR_MAP_OPERANDS, TENSOR_MAP_RANK, Kind
-from stoker.plan.routines import Private, Routine, Words
-from stoker.runtime.abi import Outcome, Word
+from stoker.plan.routines import Private, Routine, Words, is_capturing
+from stoker.runtime.abi import Outcome, Request, Word
 
 GRAPHS = 32
 _QUEUE_WORDS = 1 << 17
@@ -144,6 +144,8 @@ def _write_issue_with(r: Routine) -> None:
             r.check("launch", entry.at(2), entry[0], stream)
         with f.when(entry[1] == Kind.DEVICE_COPY):
             r.driver("cuMemcpyDtoDAsync_v2", entry[2], entry[3], entry[4], stream)
+        with f.when(entry[1] == Kind.LIBRARY_CALL):
+            r.check("serve", Request.MULTIPLY, entry.at(2), entry[0], stream)
         with f.when(_is_ordering(entry) & (ends != 0)):
             r.check("follow", entry.address, end.value, stream)
             end.value += 8
@@ -162,12 +164,6 @@ def _write_issue_captured(r: Routine) -> None:
     outcome = r.call("issue_with", length, stream, ends.value)
     f.call("free", ends.value.cast(PTR))
     f.return_(outcome)
-
-
-def is_capturing(r: Routine, stream: Value) -> Value:
-    status = r.f.variable(0, I32)
-    r.driver("cuStreamIsCapturing", stream, status.address)
-    return status.value != 0
 
 
 def _write_capture(r: Routine) -> None:
@@ -199,7 +195,8 @@ def _write_flush(r: Routine) -> None:
     length, commands, stream = state[Private.QUEUED_WORDS], state[Private.QUEUED_COMMANDS], state[Word.STREAM]
     queue = state[Private.QUEUE].cast(PTR)
     r.return_if(length == 0)
-    state[Private.QUEUED_WORDS] = state[Private.QUEUED_COMMANDS] = 0
+    state[Private.QUEUED_WORDS] = state[Private.QUEUED_COMMANDS] = state[Private.WHOLE_GRAPH] = 0
+    state[Private.PIECES] += 1
     with f.when((commands < _FEWEST_COMMANDS_FOR_A_GRAPH) | (state[Word.STEPPING] != 0)):
         f.return_(r.call("issue", length, stream))
     with f.when(is_capturing(r, stream)):
@@ -221,6 +218,7 @@ def _write_flush(r: Routine) -> None:
         with f.when(entry[_GRAPH] == _UNCAPTURABLE):
             f.return_(r.call("issue", length, stream))
         r.driver("cuGraphLaunch", entry[_GRAPH], stream)
+        state[Private.WHOLE_GRAPH] = f.select(state[Private.PIECES] == 1, entry[_GRAPH], 0)
         r.succeed()
 
     r.call("forget", oldest.value)

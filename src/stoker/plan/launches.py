@@ -7,11 +7,11 @@ from collections.abc import Callable, Mapping, Sequence
 from stoker.errors import UnsupportedError
 from stoker.ir.sizes import Size
 from stoker.loops.buffers import Buffer
-from stoker.loops.kernels import Argument, Compiled, Kernel, Launch, Status, TensorMap
+from stoker.loops.kernels import LIBRARY, Argument, Compiled, Kernel, Launch, Status, TensorMap
 from stoker.loops.scalars import Fault
 from stoker.plan.commands import MOST_OPERANDS, MOST_TENSOR_MAPS, TENSOR_MAP_RANK, Kind, Operand, literal
 from stoker.plan.emitting import Emitter, at_nodes
-from stoker.runtime import tables
+from stoker.runtime import abi, tables
 from stoker.runtime.abi import Word
 
 
@@ -24,6 +24,8 @@ class KernelTable:
         self._numbers: dict[Kernel, int] = {}
 
     def number(self, kernel: Kernel, compiled: Compiled) -> int:
+        if kernel is LIBRARY:
+            return self.kernels.setdefault(tables.Kernel(abi.LIBRARY), len(self.kernels))
         if kernel not in self._numbers:
             code = compiled.kernels[kernel]
             image = compiled.images[code.image]
@@ -53,6 +55,11 @@ class Launcher:
     def launch(self, launch: Launch, guard: int | None = None) -> None:
         if len(launch.arguments) > MOST_OPERANDS // 2:
             raise UnsupportedError(f"a layer has {len(launch.arguments)} operands; the limit is {MOST_OPERANDS // 2}.")
+        if launch.kernel is LIBRARY:
+            self._emitter.add(
+                Kind.LIBRARY_CALL, *(self._argument(each, True) for each in launch.arguments), guard=guard
+            )
+            return
         number, code = self._table.number(launch.kernel, self._compiled), self._compiled.kernels[launch.kernel]
         on_gpu = bool(self._compiled.images[code.image].ptx)
         arguments = [self._argument(argument, on_gpu) for argument in launch.arguments]

@@ -21,6 +21,8 @@ class Private(IntEnum):
     QUEUED_WORDS = Word.PRIVATE + 4
     QUEUED_COMMANDS = Word.PRIVATE + 5
     FLUSHES = Word.PRIVATE + 6
+    PIECES = Word.PRIVATE + 7  # How often this run has flushed.
+    WHOLE_GRAPH = Word.PRIVATE + 8  # The graph that it launched, if that was its only piece.
 
 
 class Words:
@@ -86,3 +88,9 @@ class Routine:
             self.state[Word.DRIVER_ERROR] = code
             self.state[Word.DRIVER_FUNCTION] = _DRIVER_POSITIONS[name]
             self.f.return_(Outcome.DRIVER_FAILED)
+
+
+def is_capturing(r: Routine, stream: Value) -> Value:
+    status = r.f.variable(0, I32)
+    r.driver("cuStreamIsCapturing", stream, status.address)
+    return status.value != 0

@@ -12,7 +12,7 @@ from typing import Any
 from stoker.ir import sizes
 from stoker.ir.sizes import Size, Symbol
 from stoker.loops.buffers import Buffer, Storage
-from stoker.loops.kernels import Compiled, Guard, Launch
+from stoker.loops.kernels import LIBRARY, Compiled, Guard, Launch
 from stoker.loops.steps import (
     Append,
     Branch,
@@ -28,13 +28,14 @@ from stoker.loops.steps import (
     Step,
     walk_steps,
 )
-from stoker.plan.branches import Branches
+from stoker.plan.branches import Branches, stays_in_the_queue
 from stoker.plan.commands import PLAN_RUN, Kind, Operand
 from stoker.plan.emitting import Emitter, at_nodes, spelled
 from stoker.plan.fetched_sizes import FetchedSizes
 from stoker.plan.launches import KernelTable, Launcher
-from stoker.plan.lifetimes import find_lifetimes, launched_buffers
+from stoker.plan.lifetimes import find_lifetimes, launched_buffers, launches_of
 from stoker.plan.memory import Memory
+from stoker.plan.repeating import Repetition
 from stoker.plan.shapes import Shapes
 from stoker.runtime.abi import Part, Request, Space, Word
 from stoker.runtime.tables import Pick
@@ -67,6 +68,7 @@ class Run(Emitter):
         self._shapes, self._program, self._gpu = shapes, program, gpu
         self._records = dict(zip(program.inputs + program.outputs, records, strict=False))
         self._device_copy = Kind.DEVICE_COPY if gpu else Kind.HOST_COPY
+        self._has_library = Symbol("library", 0, 1)
         self._alignments: dict[Buffer, Symbol] = {}
         self._unread, self._branches = fetched.unread, branches
         # An output whose size is not known early is made in working memory, and copied out at the end.
@@ -83,9 +85,17 @@ class Run(Emitter):
         program, shapes = self._program, self._shapes
         self._launcher = Launcher(self, kernels, compiled, self.memory.addresses, self.size)
         steps = [step for step in program.steps if id(step) not in shapes.checks and step not in shapes.reads]
+        never_waits = self._gpu and not shapes.reads and all(map(stays_in_the_queue, steps))
+        can_repeat = never_waits and self.sized_afterwards == self._late_outputs
+        repetition = Repetition(shapes, self, list(self._records.values())) if can_repeat else None
         with self._unless_part(Part.SHAPES):
+            if repetition:
+                repetition.attempt(marks=bool(self.sized_afterwards))
             for symbol in _defined_symbols([*steps, *self._unread]):
                 self.state[self.ledger.word_of(symbol)] = 0
+            if any(launch.kernel is LIBRARY for launch in launches_of(steps)):
+                entry = self.words(self.state[Word.KERNELS])[kernels.number(LIBRARY, compiled)]
+                self.state[self.ledger.word_of(self._has_library)] = entry
             self._place_buffers(steps)
             self._steps(steps)
         with self._unless_part(Part.KERNELS):
@@ -100,6 +110,8 @@ class Run(Emitter):
             delivered = self.memory.addresses | {output: Operand(self._records[output]) for output in program.outputs}
             for launch in spoiling:
                 Launcher(self, kernels, compiled, delivered, self.size).launch(launch, guard=Word.UNATTENDED)
+            if repetition:
+                repetition.note()
             if self.sized_afterwards:
                 self.add(Kind.MARK)
         self.finish()
@@ -194,7 +206,7 @@ class Run(Emitter):
 
     def _condition(self, guard: Guard) -> Size:
         unproved = (self._alignments[buffer].size for buffer in guard.aligned if buffer in self._alignments)
-        return guard.condition * sizes.product(unproved)
+        return guard.condition * sizes.product(unproved) * (self._has_library.size if guard.needs_library else 1)
 
     def _taken_choices(self, layer: Layer) -> Iterator[tuple[Choice, Size]]:
         """Each choice, with the condition under which it is the one that runs."""

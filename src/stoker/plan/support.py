@@ -8,8 +8,8 @@ from functools import cache
 
 from stoker.native import I64, PTR, Machine, Module, Value, compile_object
 from stoker.plan.commands import EXECUTE, MOST_OPERANDS, PLAN_RUN, PLAN_SETUP, Kind
-from stoker.plan.gpu_queue import is_capturing, layer_nanoseconds, release_queue, write_gpu_queue
-from stoker.plan.routines import Private, Routine, Words
+from stoker.plan.gpu_queue import layer_nanoseconds, release_queue, write_gpu_queue
+from stoker.plan.routines import Private, Routine, Words, is_capturing
 from stoker.runtime import abi
 from stoker.runtime.abi import Outcome, Request, Word
 
@@ -125,9 +125,11 @@ def _write_perform(r: Routine, gpu: bool) -> None:
         with case(Kind.GPU_KERNEL):
             r.return_if((operands[1] <= 0) | (operands[2] <= 0) | (operands[3] <= 0))
             r.check("queue", kind, address, count)
-        for ordering in (Kind.FOLLOW, Kind.JOIN):
-            with case(ordering):
+        for queued in (Kind.FOLLOW, Kind.JOIN, Kind.LIBRARY_CALL):
+            with case(queued):
                 r.check("queue", kind, address, count)
+        with case(Kind.ISSUE):
+            r.check("flush")
         with case(Kind.MARK):
             r.check("flush")
             r.return_if(is_capturing(r, state[Word.STREAM]))

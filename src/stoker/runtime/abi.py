@@ -18,6 +18,8 @@ RUN = "stoker_run"
 CLOSE = "stoker_close"
 PARALLEL = "stoker_parallel"
 
+LIBRARY = "cuBLASLt"  # The name of a kernel that has no code. A runtime that cannot call it leaves its entry null.
+
 POOL_BYTES = 1 << 16
 STATUS_BYTES = 64
 UNKNOWN = -1  # A dimension that only the run itself decides.
@@ -80,6 +82,7 @@ class Request(IntEnum):
     CALL = 4  # Host call's number.
     PAUSE = 5  # Layer's number, nanoseconds that it took.
     POLL = 6  # A chance to notice signals, given a few times a second while a Loop runs.
+    MULTIPLY = 7  # Address and number of the words of `cublas.Operands`, stream. Only if `LIBRARY` is not null.
 
 
 class Part(IntEnum):

@@ -9,12 +9,12 @@ from typing import Any, Callable, Dict, List, Mapping, NamedTuple, Optional, Seq
 
 import numpy as np
 
-from . import abi
+from . import abi, cublas
 from .abi import Request, Word
 from .cuda import Driver
 from .elf import Library, entry_point
 from .engine_file import EngineFile
-from .errors import EngineFileError
+from .errors import DeviceError, EngineFileError
 from .host import HostMemory, default_threads
 from .pool import shared_pool
 from .selection import Choice
@@ -46,6 +46,7 @@ class Program:
         self.records = abi.tensor_records([len(tensor.shape) for tensor in self.tensors])
         if len(code.tensor_flags) != len(self.tensors) or not self.records[-1] <= code.state_words < 1 << 28:
             raise file.damaged("its code does not fit its tensors")
+        self._cublas: Optional[cublas.Cublas] = None
         self._details: Optional[Dict[str, Any]] = None
         self._pool = shared_pool(code.pool) if code.pool else None
         self._library = Library(code.objects, self._pool.imports if self._pool else None)
@@ -61,6 +62,9 @@ class Program:
             raise self._weights.failure(outcome)
 
     def _load_kernel(self, kernel: Kernel) -> int:
+        if kernel.name == abi.LIBRARY:
+            self._cublas = cublas.find_cublas(self.gpu) if self.gpu else None
+            return int(self._cublas is not None)
         if not kernel.ptx:
             return self._library.address(kernel.name)
         if self.gpu is None:
@@ -95,9 +99,18 @@ class Program:
         """A state to run in. Whoever holds it must hold this program too."""
         state = self._blank_state()
         state.words[Word.WEIGHTS] = self._weights.words[Word.WEIGHTS]
+        state.handlers[Request.MULTIPLY] = self._multiply
         for pick in self.code.picks:
             state.words[pick.word] = pick.value
         return state
+
+    def _multiply(self, state: State, address: int, count: int, stream: int) -> None:
+        assert self._cublas is not None
+        try:
+            self._cublas.multiply(cublas.Operands.parse(tuple((c_int64 * count).from_address(address))), stream)
+        except DeviceError as error:
+            self._kernels[[kernel.name for kernel in self.code.kernels].index(abi.LIBRARY)] = 0
+            raise DeviceError(f"{error} From the next run on, the engine uses its own kernels instead.") from None
 
     @property
     def weight_bytes(self) -> int:

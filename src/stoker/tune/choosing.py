@@ -64,11 +64,11 @@ class Chooser:
         regions = [step for step in walk_steps(self.program.steps) if isinstance(step, Region)]
         for region in regions:
             _log.debug("fused into one layer: %s", region.name)
-        self._settle("Tuning layers", [self._enter((region,), 0) for region in regions])
+        self.settle("Tuning layers", [self._enter((region,), 0) for region in regions])
         others = [(region, point) for region in regions for point in self._other_points(region)]
-        self._settle("Tuning other sizes", [self._enter((region,), point) for region, point in others])
+        self.settle("Tuning other sizes", [self._enter((region,), point) for region, point in others])
         runs = [run for run in survey.private_runs(self.program.steps) if len(self.offered(run, 0)) > 1]
-        self._settle("Tuning fused layers", [self._enter(run, 0) for run in runs])
+        self.settle("Tuning fused layers", [self._enter(run, 0) for run in runs])
         return self._best_runs(runs)
 
     # Candidates
@@ -170,7 +170,7 @@ class Chooser:
                 bench.close()
         return self.can_time
 
-    def _settle(self, phase: str, entered: Iterable[Contest | None]) -> None:
+    def settle(self, phase: str, entered: Iterable[Contest | None]) -> None:
         contests = list({id(contest): contest for contest in entered if contest is not None}.values())
         keys = {id(contest): contest.cache_key(self.target) for contest in contests}
         for contest in contests:
@@ -215,7 +215,7 @@ class Chooser:
             return offered[name]
         return self.winner(run, 0) if point else list(offered.values())[-1]
 
-    def _seconds(self, run: Run) -> float:
+    def seconds(self, run: Run) -> float:
         contest = self.entered.get((run, 0))
         return contest.seconds if contest and contest.seconds is not None else self.winner(run, 0).cost
 
@@ -223,7 +223,7 @@ class Chooser:
         """The run that each region joins. Of those that overlap, the one that saves most is taken."""
         joined: dict[Region, Run] = {}
         winning = [run for run in runs if self.winner(run, 0).name != SEPARATE]
-        for run in sorted(winning, key=lambda run: self._seconds(run) - sum(self._seconds((each,)) for each in run)):
+        for run in sorted(winning, key=lambda run: self.seconds(run) - sum(self.seconds((each,)) for each in run)):
             if joined.keys().isdisjoint(run):
                 joined.update(dict.fromkeys(run, run))
         return joined

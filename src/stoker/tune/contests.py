@@ -14,8 +14,9 @@ from stoker.ir import sizes
 from stoker.ir.sizes import Size, Symbol
 from stoker.loops.buffers import Buffer
 from stoker.loops.hints import usual
-from stoker.loops.kernels import Argument, Candidate, Launch, Target, TensorMap
+from stoker.loops.kernels import Argument, Bench, Candidate, Launch, Target, TensorMap
 from stoker.loops.regions import Region
+from stoker.runtime.errors import DeviceError
 from stoker.tune import reference
 
 _log = logging.getLogger("stoker")
@@ -87,6 +88,15 @@ class Contest:
         _log.debug("%s: skipped %s: %s", self.name, candidate.name, reason)
         self.candidates.remove(candidate)
 
+    def _runs(self, bench: Bench, candidate: Candidate) -> bool:
+        try:
+            bench.run(self.launches(candidate))
+        except DeviceError as error:
+            if not candidate.guard.needs_library:
+                raise
+            self.skip(candidate, str(error))
+        return candidate in self.candidates
+
     def run(self, target: Target) -> None:
         """Check each candidate, then time those that are right."""
         bench = target.bench(self.hints)
@@ -108,7 +118,8 @@ class Contest:
                     bench.write(expected.buffer, contents[expected.buffer])
                 else:
                     bench.spoil(expected.buffer, usual(expected.buffer.count, self.hints))
-                bench.run(launches)
+                if not self._runs(bench, candidate):
+                    continue
                 if (fault := expected.mismatch(bench.read(expected.buffer), candidate.tolerance)) is not None:
                     _log.warning(
                         "%s: the tactic %s is not used, as %s. Please report this.", self.name, candidate.name, fault

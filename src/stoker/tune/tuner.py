@@ -12,11 +12,12 @@ from stoker.ir import sizes
 from stoker.ir.graph import Origin
 from stoker.ir.sizes import Size
 from stoker.loops.hints import usual
-from stoker.loops.kernels import Guard, Target
+from stoker.loops.kernels import Candidate, Guard, Target
 from stoker.loops.regions import Region
-from stoker.loops.steps import Branch, Choice, Layer, Program, Repeat, Step
+from stoker.loops.steps import Branch, Choice, Layer, Program, Repeat, Step, walk_steps
 from stoker.tune.choosing import SEPARATE, Chooser, Run, Tuning
 from stoker.tune.contests import operations
+from stoker.tune.library import library_winners
 
 _SHORT_NAMES = {
     "float32": "fp32",
@@ -32,14 +33,16 @@ _log = logging.getLogger("stoker")
 def tune(program: Program, target: Target, tuning: Tuning) -> Program:
     chooser = Chooser(program, target, tuning)
     joined = chooser.run()
-    return dataclasses.replace(program, steps=_Assembler(chooser).with_layers(program.steps, joined))
+    alone = [step for step in walk_steps(program.steps) if isinstance(step, Region) and step not in joined]
+    assembler = _Assembler(chooser, library_winners(chooser, alone))
+    return dataclasses.replace(program, steps=assembler.with_layers(program.steps, joined))
 
 
 class _Assembler:
     """Makes layers of the winners: each a list of guarded choices that ends in one for any size."""
 
-    def __init__(self, chooser: Chooser) -> None:
-        self._chooser = chooser
+    def __init__(self, chooser: Chooser, calls: Mapping[Region, Candidate]) -> None:
+        self._chooser, self._calls = chooser, calls
         self._names: Counter[str] = Counter()
 
     def _choice(self, run: Run, point: int, limit: Size = 1) -> Choice:
@@ -96,6 +99,8 @@ class _Assembler:
         first, name = run[0], " + ".join(region.name for region in run)
         self._names[name] += 1
         choices = self._choices(run)
+        if call := self._calls.get(first):
+            choices = Choice(call.name, call.guard, tuple(call.launches())), *choices
         runners_up = self._runners_up(run)
         _log.debug("%s: chose %s", name, ", else ".join(choice.tactic for choice in choices))
         return Layer(

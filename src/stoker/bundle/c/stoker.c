@@ -153,6 +153,8 @@ static int load_kernels(stoker_engine *engine, cursor *table) {
         if (ptx.size && engine->device) {
             if (load_kernel(engine->device, name, cubin, ptx, shared, engine->modules + at, engine->kernels + at))
                 return -1;
+        } else if (!strcmp(name, "cuBLASLt")) {
+            continue; /* With a null entry, the plan takes the generated kernels that stand behind the library. */
         } else if (!(engine->kernels[at] = exported(&engine->code, name))) {
             return damaged(&engine->file, "a kernel is missing");
         }

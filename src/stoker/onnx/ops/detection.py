@@ -69,7 +69,7 @@ def _filled(taken: Value) -> tuple[Value, Value]:
         places = shaping.unsqueeze(control.compact(flat >= 0), 1)
         return places / slots, shaping.gather(flat, places)
     counts = functions.reduce("add", functions.cast(taken >= 0, INT64), [1])
-    ends = shaping.reshape(functions.prefix_scan("add", counts, 0), (1, rows))
+    ends = shaping.reshape(counts if rows == 1 else functions.prefix_scan("add", counts, 0), (1, rows))
     most = int(min(sizes.bounds(rows * slots)[1], sizes.LARGEST))
     total = control.read_size(functions.reduce("add", counts, [0]), low=0, high=most, name="count")
     place = shaping.iota((total, 1), 0)

@@ -21,4 +21,5 @@ def simplify(graph: Graph, *, has_float8: bool = False) -> Graph:
     graph = rewrite(graph, (*identities.RULES, weights.fold_scale_into_weights, weights.fold_pad_into_conv))
     # A query that is narrowed to one token is no longer a sibling of its keys and values.
     graph = merge_siblings(compute_only_what_is_read(graph))
-    return rewrite(graph, (weights.fold_batch_into_rows, weights.keep_rows_in_order, identities.compose_reshapes))
+    last = weights.add_by_convolving, weights.fold_batch_into_rows, weights.keep_rows_in_order
+    return rewrite(graph, (*last, identities.compose_reshapes))

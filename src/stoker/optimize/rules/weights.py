@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import operator
 
 import numpy as np
 
@@ -43,6 +45,31 @@ def fold_scale_into_weights(match: Match, *_: Value) -> Value | None:
     scaled = w.array * factors.astype(working_dtype(w.dtype)).reshape(along(weight_axis(anchor), w.rank))
     result = emit(anchor.primitive, x, constant(scaled, w.dtype))
     return result if bias is None else result + bias * scale
+
+
+def _pointwise(match: Match, value: Value) -> tuple[Node, list[Value]] | None:
+    """The convolution of single pixels that gives the value, and its bias if it has one."""
+    addition = match.producer(value, "add")
+    product, *bias = (addition and split_constant(addition)) or (value,)
+    anchor = _weighted(match, product)
+    if anchor is None or not isinstance(conv := anchor.primitive, p.Conv) or product.shape != value.shape:
+        return None
+    is_plain = {conv.groups, *conv.strides, *anchor.inputs[1].shape[2:]} == {1} and {*conv.before, *conv.after} == {0}
+    return (anchor, bias) if is_plain else None
+
+
+@rule("add", changes_rounding=True)
+def add_by_convolving(match: Match, left: Value, right: Value) -> Value | None:
+    """conv(x, v) + conv(y, w) == conv([x, y], [v, w]). That pays if the sum is the wide tensor."""
+    first, second = _pointwise(match, left), _pointwise(match, right)
+    if first is None or second is None or left.shape != right.shape or first[0].primitive != second[0].primitive:
+        return None
+    (x, v), (y, w) = first[0].inputs, second[0].inputs
+    if not sizes.at_most(2 * (x.shape[1] + y.shape[1]), left.shape[1]) or x.dtype != y.dtype:
+        return None
+    total = emit(first[0].primitive, shaping.concat([x, y], 1), shaping.concat([v, w], 1))
+    biases = first[1] + second[1]
+    return total + functools.reduce(operator.add, biases) if biases else total
 
 
 @rule(p.Conv)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from ctypes import byref, c_int64, c_uint32
@@ -14,9 +15,9 @@ from stoker.ir import sizes
 from stoker.ir.dtypes import INT32, Array
 from stoker.ir.sizes import Size, Symbol
 from stoker.loops.buffers import ALIGNMENT, Buffer, Storage
-from stoker.loops.kernels import Argument, Bench, Compiled, Kernel, KernelCode, Launch, Status, TensorMap
+from stoker.loops.kernels import LIBRARY, Argument, Bench, Compiled, Kernel, KernelCode, Launch, Status, TensorMap
 from stoker.loops.scalars import Fault
-from stoker.runtime import cuda
+from stoker.runtime import cublas, cuda
 from stoker.runtime.abi import DRIVER_FUNCTIONS
 from stoker.targets.cuda.gpus import describe_gpu
 from stoker.targets.cuda.writer import KernelWriter
@@ -164,6 +165,10 @@ class CudaBench(Bench):
 
     def _prepare(self, launch: Launch, repeat: int) -> Callable[[], None]:
         """Does all that may not happen while a graph is being captured."""
+        if launch.kernel is LIBRARY:
+            library, words = cublas.find_cublas(self._gpu), (self._value(x, repeat).item() for x in launch.arguments)
+            assert library is not None
+            return functools.partial(library.multiply, cublas.Operands.parse(tuple(words)), self._stream)
         (function, code), driver = self._function(launch.kernel), self._gpu.driver
         x, y, z = (*map(self._number, launch.grid), 1, 1)[:3]
         if x * y * z == 0:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 
 from stoker.errors import UnsupportedError
 from stoker.ir.narrow import FLOAT8
 from stoker.ir.sizes import Symbol
 from stoker.loops.buffers import Buffer
-from stoker.loops.kernels import Bench, Candidate, Compiled, Kernel, KernelCode, Launch, Target
+from stoker.loops.kernels import LIBRARY, Bench, Candidate, Compiled, Kernel, KernelCode, Launch, Target
 from stoker.loops.nests import Nest
 from stoker.loops.regions import Region
+from stoker.runtime import abi, cublas
 from stoker.runtime.cuda import Gpu
 from stoker.runtime.version import __version__
 from stoker.targets.cuda import templates
@@ -22,6 +24,7 @@ from stoker.targets.cuda.kernel import TritonKernel
 from stoker.targets.cuda.nests import nest_candidates, render_nest
 from stoker.targets.cuda.sequences import sequence_candidates
 from stoker.targets.cuda.spoiling import spoil_launch
+from stoker.targets.cuda.templates.library import library_candidate
 from stoker.targets.cuda.templates.setting import Setting
 
 _TRITON_POINTERS = 2
@@ -64,6 +67,12 @@ class CudaTarget(Target):
         if all(region.origin.pins == regions[0].origin.pins for region in regions):
             yield from templates.joint_candidates(regions, self._setting(regions[0], hints))
 
+    def library_candidate(self, region: Region, hints: Mapping[Symbol, int]) -> Candidate | None:
+        product = templates.plain_product(region, self._setting(region, hints))
+        found = product and library_candidate(product)
+        installed = cublas.find_cublas(self.gpu) if found and self.gpu else None
+        return dataclasses.replace(found, name=f"{found.name} {installed.release}") if found and installed else None
+
     def _setting(self, region: Region, hints: Mapping[Symbol, int]) -> Setting:
         pin = region.origin.pins.precision
         return Setting(self.model, hints, pin == "tf32" or (self._tf32 and pin != "fp32"))
@@ -92,6 +101,8 @@ class CudaTarget(Target):
             kernel: KernelCode(number, kernel.symbol, binary.threads, binary.shared_bytes, _TRITON_POINTERS, early)
             for number, (kernel, binary) in enumerate(usable)
         }
+        if LIBRARY in kernels:
+            codes[LIBRARY] = KernelCode(0, abi.LIBRARY)
         return Compiled(tuple(binary.image for _, binary in usable), codes)
 
     def bench(self, sizes: Mapping[Symbol, int]) -> Bench | None:

@@ -13,7 +13,7 @@ from stoker.targets.cuda.templates.arithmetic import Arithmetic, arithmetic_for
 from stoker.targets.cuda.templates.attention import attention_candidates, suits_template
 from stoker.targets.cuda.templates.depthwise import depthwise_candidates, is_depthwise
 from stoker.targets.cuda.templates.fused import fused_product
-from stoker.targets.cuda.templates.products import conv_products, matmul_product
+from stoker.targets.cuda.templates.products import Product, conv_products, matmul_product
 from stoker.targets.cuda.templates.search import any_size, product_candidates
 from stoker.targets.cuda.templates.setting import Setting
 
@@ -43,6 +43,14 @@ def candidates(region: Region, setting: Setting) -> Iterator[Candidate]:
         yield from attention_candidates(region, arithmetic, setting)
     else:
         yield from nest_candidates(region.nests, setting.hints, setting.gpu)
+
+
+def plain_product(region: Region, setting: Setting) -> Product | None:
+    """The region as one product that reads its operands where they lie."""
+    anchor, arithmetic = region.anchor, _arithmetic(region, setting)
+    if arithmetic and isinstance(anchor, Conv) and anchor.groups == 1:
+        return next(conv_products(region, anchor, arithmetic))
+    return matmul_product(region, arithmetic) if arithmetic and isinstance(anchor, MatMul) else None
 
 
 def joint_candidates(regions: Sequence[Region], setting: Setting) -> Iterator[Candidate]:

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from stoker.ir.primitives import ReadSizes, View
 from stoker.onnx.importer import import_model
 from stoker.onnx.reading import read_model
-from tests.support.onnx_models import assert_matches, floats
+from tests.support.onnx_models import assert_matches, floats, parse
 from tests.support.single_nodes import check, fed, single_node
 
 seeded = settings(derandomize=True, deadline=None, max_examples=20, database=None)
@@ -130,3 +130,16 @@ def test_deformable_conv():
 
 def test_col2im():
     check("Col2Im", fed(floats(2, 12, 12), 0), [7, 5], [3, 2], strides=[2, 1], dilations=[1, 2], pads=[1, 0, 1, 0])
+
+
+@pytest.mark.parametrize(
+    ("images", "classes", "boxes", "most"), [(2, 3, 30, 4), (1, 1, 30, 99), (2, 3, 30, 0), (2, 3, 0, 4), (40, 30, 3, 2)]
+)
+@pytest.mark.parametrize("is_free", [False, True])
+def test_suppression_lists_its_boxes_by_image_and_class(images, classes, boxes, most, is_free):
+    count = "K" if is_free else boxes
+    text = f"""(float[{images},{count},4] boxes, float[{images},{classes},{count}] scores) => (y) {{
+        y = NonMaxSuppression(boxes, scores, most, overlap, floor) }}"""
+    model = parse(text, most=[most], overlap=np.float32([0.2]), floor=np.float32([0.8]))
+    feed = {"boxes": floats(images, boxes, 4), "scores": floats(images, classes, boxes)}
+    assert_matches(model, feed, feed | {"scores": feed["scores"] - 9})

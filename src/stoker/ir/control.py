@@ -44,12 +44,17 @@ def read_size(x: Value, *, low: int = -FOREVER, high: int = FOREVER, name: str =
     return read_sizes(shaping.reshape(x, ()), low=low, high=high, name=name)[0]
 
 
+def read_count(counts: Value, most: Size) -> Size:
+    """The sum of some counts, which never exceeds `most`, as a new symbol."""
+    total = functions.reduce("add", counts, range(counts.rank))
+    return read_size(total, low=0, high=int(min(sizes.bounds(most)[1], LARGEST)), name="count")
+
+
 def compact(mask: Value) -> Value:
     """The positions at which a boolean vector is true. Their number is a new symbol."""
     (length,) = mask.shape
-    ranks = functions.prefix_scan("add", functions.cast(mask, INT64), 0)
-    last = shaping.narrow(shaping.pad(ranks, [1], [0]), 0, length, 1)
-    count = read_size(last, low=0, high=int(min(sizes.bounds(length)[1], LARGEST)), name="count")
+    ones = functions.cast(mask, INT64)
+    ranks, count = functions.prefix_scan("add", ones, 0), read_count(ones, length)
     # The positions that are not wanted all land in a spare first slot.
     slots = functions.where(mask, ranks, 0)
     placed = functions.scatter(shaping.full((count + 1,), 0, INT64), shaping.iota((length,), 0), slots, distinct=True)

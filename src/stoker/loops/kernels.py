@@ -186,7 +186,7 @@ class Target(abc.ABC):
         return None
 
     def with_fetched_sizes(self, launch: Launch, places: Mapping[Symbol, tuple[Buffer, int]]) -> Launch | None:
-        """The same work, with a grid for the largest sizes and a kernel that loads these symbols from int64 buffers.
+        """The same work, by a kernel of a fixed grid that loads these symbols from their places in int64 buffers.
 
         None if the host has to know them.
         """

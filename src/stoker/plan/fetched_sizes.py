@@ -1,7 +1,7 @@
 """Sizes that depend on the data, and stay on the GPU for as long as the host can do without them.
 
 Waiting for such a size idles the GPU for tens of microseconds. If it has a modest bound, the kernels that follow can be
-queued at once instead: they get memory and a grid for that bound, and load the true size themselves.
+queued at once instead: they get memory for that bound, and load the true size themselves.
 """
 
 from __future__ import annotations

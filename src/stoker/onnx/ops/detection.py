@@ -64,15 +64,13 @@ def non_max_suppression(
 def _filled(taken: Value) -> tuple[Value, Value]:
     """As columns: the row and the content of each slot that is filled. In every row those come first."""
     rows, slots = taken.shape
-    if not (sizes.at_most(1, rows * slots) and sizes.at_most(rows, _MOST_SEARCHED_ROWS)):
+    if not sizes.at_most(rows, _MOST_SEARCHED_ROWS):
         flat = shaping.reshape(taken, (rows * slots,))
         places = shaping.unsqueeze(control.compact(flat >= 0), 1)
         return places / slots, shaping.gather(flat, places)
     counts = functions.reduce("add", functions.cast(taken >= 0, INT64), [1])
     ends = shaping.reshape(counts if rows == 1 else functions.prefix_scan("add", counts, 0), (1, rows))
-    most = int(min(sizes.bounds(rows * slots)[1], sizes.LARGEST))
-    total = control.read_size(functions.reduce("add", counts, [0]), low=0, high=most, name="count")
-    place = shaping.iota((total, 1), 0)
+    place = shaping.iota((control.read_count(counts, rows * slots), 1), 0)
     row = functions.reduce("add", functions.cast(ends <= place, INT64), [1])
     slot = place - functions.reduce("max", functions.where(ends <= place, ends, 0), [1])
     return row, shaping.gather(taken, functions.clip(row, 0, rows - 1), functions.clip(slot, 0, slots - 1))

@@ -12,17 +12,17 @@ from stoker.targets.cuda.gpus import GpuModel
 from stoker.targets.cuda.kernel import TritonKernel
 from stoker.targets.cuda.writer import KernelWriter
 
-_MOST_BLOCKS_PER_MULTIPROCESSOR = 128
-"""Most of them only start and end, which takes a few microseconds for so many."""
+_WARPS_PER_MULTIPROCESSOR = 16
+"""Blocks take turns at the work. On an H200, a thousand that only start and end cost a microsecond."""
 
 
 def fetching_launch(launch: Launch, places: Mapping[Symbol, tuple[Buffer, int]], gpu: GpuModel) -> Launch | None:
     kernel, (blocks,) = launch.kernel, launch.grid
     assert isinstance(kernel, TritonKernel)
-    most = sizes.bounds(blocks)[1]
-    is_plain = not kernel.gluon and kernel.cluster == 1 and not any(isinstance(x, TensorMap) for x in launch.arguments)
-    if not is_plain or most > _MOST_BLOCKS_PER_MULTIPROCESSOR * gpu.multiprocessors:
+    if kernel.gluon or kernel.cluster > 1 or any(isinstance(each, TensorMap) for each in launch.arguments):
         return None
+    resident = min(max(_WARPS_PER_MULTIPROCESSOR // kernel.warps, 1), 8) * gpu.multiprocessors
+    workers = int(min(sizes.bounds(blocks)[1], resident))
     writer = KernelWriter(kernel.kind, gpu, narrow=False)
     scope, parameters = writer.body, writer.parameters
     used = sizes.symbols_of(size for size in (blocks, *launch.arguments) if isinstance(size, Expr))
@@ -38,8 +38,8 @@ def fetching_launch(launch: Launch, places: Mapping[Symbol, tuple[Buffer, int]],
             arguments.append(f"{scope.size(argument)}.to(tl.int{parameter.type.removeprefix('i')})")
         else:
             arguments.append(parameters.name(argument, parameter))
-    call = f"{writer.include(kernel)}({', '.join(arguments)})"
-    scope.block.nested(f"if tl.program_id(0) < {scope.size(blocks)}:").line(call)
+    loop = scope.block.nested(f"for block in range(tl.program_id(0), {scope.size(blocks)}, {max(workers, 1)}):")
+    loop.line(f"{writer.include(kernel)}(block.to(tl.int32), {', '.join(arguments)})")
     return writer.launch(
-        (int(most),), warps=kernel.warps, stages=kernel.stages, contracts=kernel.contracts, unsigned=kernel.unsigned
+        (workers,), warps=kernel.warps, stages=kernel.stages, contracts=kernel.contracts, unsigned=kernel.unsigned
     )

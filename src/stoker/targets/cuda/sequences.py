@@ -30,7 +30,7 @@ _MERGED_AT_ONCE = 32
 _COUNTING_BLOCK = 32, 128
 """How many elements a block ranks, and how many others it compares them with at a time."""
 _COMPARING_BLOCK = 4, 256
-_GATHERED_AT_ONCE = 16384
+_GATHERED_AT_ONCE = 2048
 _MOST_SETTLED_AT_ONCE = 1024
 """A block holds a bit for each pair of so many boxes in its registers."""
 _BYTES_OF_BITS = 8 << 20
@@ -121,7 +121,8 @@ def _suppress(setting: _Setting) -> list[Launch]:
     rows, most = groups * classes, region.shape[2]
     usual_rows = max(usual(rows, setting.hints), 1)
     affordable = 1 << math.isqrt(8 * _BYTES_OF_BITS // usual_rows + 1).bit_length() - 1
-    few = max(setting.room_for(length, min(affordable, _MOST_SETTLED_AT_ONCE)), 32)
+    longest = int(min(sizes.bounds(length)[1], _MOST_SETTLED_AT_ONCE))
+    few = max(power_of_two(longest, min(affordable, _MOST_SETTLED_AT_ONCE)), 32)
     found_scores, beaten = Buffer(FLOAT32, (rows, length)), Buffer(INT32, (rows, few // 32, few))
     positions, order = (Buffer(setting.index_dtype, (rows, length)) for _ in range(2))
     counts = Buffer(setting.index_dtype, (rows,))
@@ -130,11 +131,11 @@ def _suppress(setting: _Setting) -> list[Launch]:
     (row,), width = call.index, setting.room_for(length, _GATHERED_AT_ONCE)
     found = call.row_of(found_scores, row, length), call.row_of(positions, row, length), call.row_of(counts, row, 1)
     arguments = (call.row_of(scores, row, length), floor, *found, length)
-    gather = call.launch(*arguments, warps=min(max(width // 256, 1), 32), WIDTH=width)
+    gather = call.launch(*arguments, warps=max(width // 256, 1), WIDTH=width)
 
     (tile, width), together = _COMPARING_BLOCK, setting.room_for(rows, 128)
     spare_blocks = 4 * setting.gpu.multiprocessors // -(-usual_rows // together)
-    shares = max(min(together * -(-usual(length, setting.hints) // tile), spare_blocks), 1)
+    shares = max(min(together * -(-max(usual(length, setting.hints), longest) // tile), spare_blocks), 1)
     call = _Call(setting, "suppression", "compare_candidates", (sizes.ceil_div(rows, together), shares))
     group, share = call.index
     memory = boxes, overlap, found_scores, positions, counts, order, beaten

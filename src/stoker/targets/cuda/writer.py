@@ -21,6 +21,7 @@ from stoker.targets.cuda.source import Block
 PARAMETERS = "parameters"
 """In a kernel's body, the tuple that each function made by `KernelWriter.function` takes as its last argument."""
 
+_BLOCK = "tl.program_id(0)"
 _HEADER = """\
 import triton
 import triton.language as tl
@@ -67,9 +68,10 @@ class KernelWriter:
         self._imports[f"from {module} import {', '.join(names)}\n"] = None
 
     def include(self, kernel: TritonKernel) -> str:
-        """Makes another kernel a function that this one can call, and gives its name."""
-        name = f"inner_{ENTRY}"
-        self._imports[kernel.source.removeprefix(_HEADER).replace(f"def {ENTRY}(", f"def {name}(")] = None
+        """Makes another kernel a function that takes a block's number before its own parameters, and gives its name."""
+        name, (helpers, entry) = f"inner_{ENTRY}", kernel.source.removeprefix(_HEADER).split(f"def {ENTRY}(")
+        assert _BLOCK not in helpers
+        self._imports[f"{helpers}def {name}(block, {entry.replace(_BLOCK, 'block')}"] = None
         return name
 
     def function(self, name: str, arguments: Sequence[str]) -> Scope:

@@ -157,15 +157,16 @@ def detector_job(folder):
         kept, expected = runner.output("selected"), gpu_workloads.suppressed(*list(runner.tensors.values())[1:3], floor)
         if not torch.equal(kept.cpu(), expected):
             raise ValueError("the engine keeps other boxes than onnxruntime does")
-        total, layers = 1000 * milliseconds(runner), layer_times(engine, x)
+        total = 1000 * milliseconds(runner)
+        runner.context.set_output_allocator("selected", gpu_timing.Allocator(runner.tensors["selected"]))
+        allocated, layers = 1000 * milliseconds(runner), layer_times(engine, x)
         body = max(layer["ends"] for layer in layers if "Conv" in layer["kind"])
         tail = [layer for layer in layers if layer["ends"] > body]
         after = max(layer["ends"] for layer in tail) - body
-        runner.context.set_output_allocator("selected", gpu_timing.Allocator(runner.tensors["selected"]))
         return (
             f"detector at 640x640, {len(kept)} boxes kept: {total:.0f} µs. {after:.0f} µs, or {after / total:.1%}, "
             f"follow the last convolution; with the launch too, {1 - body / total:.1%}. With an output allocator, "
-            f"{1000 * milliseconds(runner):.0f} µs.\nThe layers that follow end after, in µs: "
+            f"{allocated:.0f} µs.\nThe layers that follow end after, in µs: "
             + ", ".join(f"{layer['kind']} {layer['ends'] - body:.1f}" for layer in tail)
         )
 

@@ -24,6 +24,7 @@ def milliseconds(call):
 
 
 def _kernels(call):
+    """The profiler slows every later launch of the process, so all timing comes before this."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         call()
         torch.cuda.synchronize()

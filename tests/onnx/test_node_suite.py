@@ -13,7 +13,7 @@ TARGETS = ["cpu"] if find_gpu() is None else ["cpu", "cuda"]
 
 
 def _marked(target, name):
-    reason = node_suite.KNOWN_FAILURES.get(name) or (target == "cuda" and node_suite.KNOWN_GPU_FAILURES.get(name))
+    reason = node_suite.KNOWN_FAILURES.get(name)
     return pytest.param(target, name, marks=[pytest.mark.xfail(reason=reason, raises=AssertionError)] if reason else [])
 
 
@@ -24,6 +24,6 @@ def test_node(target, name):
 
 
 def test_known_failures_are_in_scope_and_few():
-    known = node_suite.KNOWN_FAILURES | node_suite.KNOWN_GPU_FAILURES
+    known = node_suite.KNOWN_FAILURES
     assert known.keys() <= node_suite.cases().keys()
     assert len(known) <= 0.03 * len(node_suite.cases())

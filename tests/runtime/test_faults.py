@@ -20,7 +20,7 @@ CASES = {
 # Releasing cannot be made to fail without leaking what was to be released.
 RELEASING = ("Free", "Destroy", "Unload", "Pop", "GetErrorName", "EndCapture")
 # Where one of these fails, the plan has another way.
-AVOIDABLE = ("Capture_v2", "Instantiate_v2", "cuCtxSynchronize")
+AVOIDABLE = ("Capture_v2", "CaptureInfo_v2", "CaptureDependencies", "Instantiate_v2", "cuCtxSynchronize")
 
 
 class Saboteur(HostMemory):

@@ -261,12 +261,12 @@ class FakeCuda:
         self._captures[stream].tips = _read(nodes, count)
 
     def cuStreamEndCapture(self, stream, where):
-        graph = self._captures.pop(stream)
-        assert len(graph.order()) == len(graph.nodes), "a branch was not joined"
-        self._create(where, "graph", graph)
+        self._create(where, "graph", self._captures.pop(stream))
 
     def cuGraphInstantiate_v2(self, where, graph, node, log, count):
-        self._create(where, "executable", self._contents(graph, "graph"))
+        graph = self._contents(graph, "graph")
+        assert len(graph.order()) == len(graph.nodes), "a branch was not joined"
+        self._create(where, "executable", graph)
 
     def cuGraphLaunch(self, executable, stream):
         if stream in self._captures:
@@ -316,7 +316,8 @@ class FakeCuda:
         _write(where, handle)
 
     def cuFuncSetAttribute(self, function, attribute, value):
-        self._functions[function][2] = value
+        if attribute == 8:
+            self._functions[function][2] = value
 
     def cuLaunchKernel(self, function, x, y, z, threads, rows, planes, shared_bytes, stream, parameters, extra):
         self._launch(function, (x, y, z), threads, shared_bytes, stream, parameters, False)

@@ -18,22 +18,6 @@ KNOWN_FAILURES = {
 }
 """The reason for each test that fails, on either target."""
 
-_ROUNDED_WEIGHTS = "tensor cores take the softmax's weights in FP16, which moves results by 2 units in the last place"
-_UNDEFINED_CAST = "the input is out of range, so the expected value follows the installed NumPy and ml_dtypes"
-KNOWN_GPU_FAILURES = {
-    **dict.fromkeys(
-        ("test_attention_4d_fp16", "test_attention_4d_causal_fp16", "test_attention_4d_causal_fp16_expanded"),
-        _ROUNDED_WEIGHTS,
-    ),
-    **{
-        pattern.format(f"{source}_to_{target}"): _UNDEFINED_CAST
-        for pattern in ("test_cast_{}", "test_castlike_{}", "test_castlike_{}_expanded")
-        for source in ("FLOAT", "FLOAT16")
-        for target in ("INT2", "INT4", "UINT2", "UINT4")
-    },
-}
-"""Those that failed besides on an H100, each with its likely reason."""
-
 _RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 
 

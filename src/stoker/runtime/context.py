@@ -22,7 +22,7 @@ Allocator = Callable[[str, Shape, int], Optional[int]]
 
 # Plain integers: looking up an enum's member is slow enough to show in a run.
 _STREAM, _TIMEOUT, _CANCEL = int(Word.STREAM), int(Word.TIMEOUT), int(Word.CANCEL)
-_PART, _WHOLE, _KERNELS = int(Word.PART), int(Part.WHOLE), int(Part.KERNELS)
+_PART, _WHOLE, _KERNELS, _SHAPES = int(Word.PART), int(Part.WHOLE), int(Part.KERNELS), int(Part.SHAPES)
 
 
 class Pause:
@@ -71,8 +71,9 @@ class Context:
         self._output_shapes: Optional[List[Shape]] = None
         self._ready = False
         self.reads_values = any(flags & DECIDES_SHAPES for flags in program.code.tensor_flags)
-        flagged = zip(program.records, program.code.tensor_flags)
-        self._late_records = [record for record, flags in flagged if flags & SIZED_AFTERWARDS and not self.reads_values]
+        flagged = zip(program.tensors, program.code.tensor_flags)
+        self.sized_afterwards = [x.name for x, flags in flagged if flags & SIZED_AFTERWARDS and not self.reads_values]
+        self._late_records = [self._output_records[name] for name in self.sized_afterwards]
         self.has_shapes_on_gpu = False  # Whether the last run has left its outputs' shapes there.
         self.select_profile(profile)
 
@@ -141,9 +142,14 @@ class Context:
         """Each time anew, since a run that the caller has captured in a graph may have been replayed."""
         words, gpu = self.state.words, self.program.gpu
         assert gpu is not None
-        with self._alone(), gpu:
+        with gpu:
             gpu.driver.call("cuEventSynchronize", words[Word.END_EVENT])
-            words[_STREAM], words[_PART] = words[Word.CAPTURE_STREAM], Part.SHAPES
+        self.await_shapes(words[Word.CAPTURE_STREAM])
+
+    def await_shapes(self, stream: int) -> None:
+        """Gives `tensor` the shapes that the last run has left on the GPU, once this stream has come to its end."""
+        with self._alone():
+            self.state.words[_STREAM], self.state.words[_PART] = stream, _SHAPES
             self.launch(None, None, None)
 
     def output_shapes(self) -> List[Shape]:

@@ -17,7 +17,8 @@ _FATAL = frozenset([214, 700, 702, 709, 710, 714, 715, 716, 717, 718, 719])
 _DEPENDENT_LAUNCH_VERSION = 12030
 
 _MULTIPROCESSORS, _MAJOR, _MINOR, _SHARED_BYTES_OPT_IN = 16, 75, 76, 97
-_MAX_DYNAMIC_SHARED_BYTES = 8
+_MAX_DYNAMIC_SHARED_BYTES, _SHARED_PERCENTAGE = 8, 9
+_STARTS_EARLY_SM = 90
 _JIT_ERROR_LOG, _JIT_ERROR_LOG_BYTES = 5, 6
 _STREAM_NON_BLOCKING = 1
 _HOST_PORTABLE_AND_MAPPED = 3
@@ -231,6 +232,9 @@ class Gpu:
         function = self.driver.handle("cuModuleGetFunction", module, name.encode())
         if shared_bytes > 48 << 10:
             self.driver.call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, shared_bytes)
+        if self.sm >= _STARTS_EARLY_SM:
+            # A multiprocessor has to be idle to share out its memory anew, so kernels overlap only if they agree.
+            self.driver.call("cuFuncSetAttribute", function, _SHARED_PERCENTAGE, 100)
         return function
 
     def launch(

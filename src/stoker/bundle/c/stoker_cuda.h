@@ -36,6 +36,8 @@ enum {
     COMPUTE_MAJOR = 75,
     COMPUTE_MINOR = 76,
     MAX_DYNAMIC_SHARED_BYTES = 8,
+    SHARED_PERCENTAGE = 9,
+    STARTS_EARLY_SM = 90,
     STREAM_NON_BLOCKING = 1,
     HOST_PORTABLE_AND_MAPPED = 3
 };
@@ -144,6 +146,8 @@ static int load_kernel(const gpu *device, const char *name, blob cubin, blob ptx
         return -1;
     }
     if (call_driver(device, "cuModuleGetFunction", AS_WORD(function), *module, AS_WORD(name), 0)) return -1;
+    if (device->sm >= STARTS_EARLY_SM && call_driver(device, "cuFuncSetAttribute", *function, SHARED_PERCENTAGE, 100, 0))
+        return -1;
     return shared > 48 << 10 ? call_driver(device, "cuFuncSetAttribute", *function, MAX_DYNAMIC_SHARED_BYTES, shared, 0)
                              : 0;
 }

@@ -167,32 +167,45 @@ class Execution:
             shape = self.context.shape(binding.name)
             if self.context.has_shapes_on_gpu and binding.name in self._written:
                 self._written[binding.name] = self._written[binding.name]._replace(shape=shape)
-        return shape[len(shape) - self._ranks.get(binding.name, len(shape)) :]
+        return self._in_its_rank(binding.name, shape)
+
+    def _in_its_rank(self, name: str, shape: Shape) -> Shape:
+        return shape[len(shape) - self._ranks.get(name, len(shape)) :]
 
     def run(self, stream: int, observer: Optional[Callable[[Pause], None]]) -> None:
         self.is_steady = False
-        shapes = self.resolve(stream)
+        shapes, context = self.resolve(stream), self.context
+        is_direct = bool(context.sized_afterwards) and observer is None
         for name in self.allocators:
-            if UNKNOWN not in shapes[name]:
-                address, count = None, byte_count(self._tensor(name).dtype, shapes[name])
-                try:
-                    address = self._reallocate(stream, name, shapes[name], count)
-                finally:
-                    self.context.set_address(name, address or 0)
-        allocator = functools.partial(self._reallocate, stream) if self.allocators else None
-        self.context.enqueue(stream, None, allocator, observer)
+            if is_direct or UNKNOWN not in shapes[name]:
+                self._allocate_ahead(stream, name, shapes[name])
+        allocator = functools.partial(self._reallocate, stream) if self.allocators and not is_direct else None
+        context.enqueue(stream, None, allocator, observer)
         unknown = [name for name in self._outputs if UNKNOWN in shapes[name]]
         self._written = {name: self._tensor(name) for name in self._outputs}
-        if self.context.has_shapes_on_gpu:
+        if context.has_shapes_on_gpu:
             self._written.update((name, self._written[name]._replace(shape=(0,))) for name in unknown)
-        for name in self._outputs:
+            if not self.allocators.keys().isdisjoint(unknown):
+                context.await_shapes(stream)
+                context.has_shapes_on_gpu = False
+                self._written.update((name, self._tensor(name)) for name in unknown)
+        for name in self._outputs if self._blocks else ():
             if name + RANK_SUFFIX in self._blocks:
                 with current(self.gpu):
                     self._ranks[name] = int(self._tensor(name + RANK_SUFFIX).read(stream))
         for name, each in self.allocators.items():
-            call_back(each, "notify_shape", name, Dims(self.shape(self.description.named(name))))
-        is_plain = self.context.has_shapes_on_gpu or not unknown
+            call_back(each, "notify_shape", name, Dims(self._in_its_rank(name, self._written[name].shape)))
+        is_plain = context.has_shapes_on_gpu or not unknown
         self.is_steady = is_plain and not (self.allocators or self._blocks or observer)
+
+    def _allocate_ahead(self, stream: int, name: str, shape: Shape) -> None:
+        """As in TensorRT, an output whose size the data decides is given room for the most that it may hold."""
+        address, dtype = None, self._tensor(name).dtype
+        most = (self.description.engine.header["output_limits"][name],) if UNKNOWN in shape else shape
+        try:
+            address = self._reallocate(stream, name, most, byte_count(dtype, most))
+        finally:
+            self.context.set_address(name, address or 0)
 
     def _reallocate(self, stream: int, name: str, shape: Shape, count: int) -> Optional[int]:
         if name not in self.allocators:

@@ -123,6 +123,14 @@ def spell_cast(scalar: Apply) -> str:
     return f"{text}.to({type_name(target)})"
 
 
+def silu_argument(product: Apply) -> Scalar | None:
+    """The `x` of a float32 `x * sigmoid(x)`."""
+    for x, gate in (product.arguments, product.arguments[::-1]):
+        if isinstance(gate, Apply) and (gate.op, gate.dtype, gate.arguments) == ("sigmoid", FLOAT32, (x,)):
+            return x
+    return None
+
+
 def _range_of(x: Scalar) -> tuple[float, float]:
     """Bounds that clamping gives a float."""
     if isinstance(x, Literal) and not np.isnan(x.value):

@@ -12,7 +12,14 @@ from stoker.loops import scalars
 from stoker.loops.nests import Store
 from stoker.loops.scalars import Accumulator, Apply, Checked, Literal, Load, Lookup, Position, Scalar
 from stoker.targets.cuda.gpus import GpuModel
-from stoker.targets.cuda.operations import quantization_of, spell_cast, spell_literal, spell_operation, type_name
+from stoker.targets.cuda.operations import (
+    quantization_of,
+    silu_argument,
+    spell_cast,
+    spell_literal,
+    spell_operation,
+    type_name,
+)
 from stoker.targets.cuda.parameters import Parameters
 from stoker.targets.cuda.source import Block, Term
 
@@ -178,6 +185,8 @@ class Scope:
                 return self._load(scalar)
             case Apply(op="cast" | "bitcast"):
                 return self.emit(spell_cast(scalar), *operands)
+            case Apply(op="mul") if scalar in self.rough and self.gpu.has_fast_tanh and (x := silu_argument(scalar)):
+                return self.emit("fast_silu({})", self._scalars[x])
             case Apply():
                 rough_on = self.gpu if scalar in self.rough else None
                 return self.emit(spell_operation(scalar.op, scalar.arguments[-1].dtype, rough_on), *operands)

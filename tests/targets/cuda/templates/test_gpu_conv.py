@@ -3,7 +3,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from stoker.ir import functions
+from stoker.ir import functions, shaping
 from stoker.ir.sizes import Symbol
 from tests.support.gpu_templates import Problem, conv, weights
 
@@ -34,6 +34,26 @@ def test_any_convolution(data):
 def test_the_copy_engine_reads_windows(window, stride, pad):
     problem = Problem(lambda x: layer(x, 24, window, stride=stride, pad=pad), (3, 64, 7, 9), multiprocessors=16)
     problem.check("tma$", "teams", *["tma split", "teams 1 split"] * (window > 1))
+
+
+@pytest.mark.parametrize(
+    ("window", "stride", "pad", "dilation"),
+    [pytest.param(3, 2, 1, 1, marks=pytest.mark.compiles), (2, 2, 0, 1), (1, 2, 1, 1), (3, 3, 4, 2)],
+)
+def test_the_copy_engine_reads_strided_windows(window, stride, pad, dilation):
+    def function(x):
+        some = shaping.narrow(functions.maximum(x, -1), 1, 16, 64)
+        return layer(some, 24, window, stride=stride, pad=pad, dilation=dilation)
+
+    Problem(function, (3, 96, 6, 12), multiprocessors=16).check("tma$", "teams", *["teams 1 split"] * (window > 1))
+
+
+def test_silu_inside_the_model():
+    def function(x):
+        wide = conv(x, weights(16, 16, 1, 1)) * 4
+        return conv(wide * functions.sigmoid(wide), weights(16, 16, 3, 3))
+
+    Problem(function, (1, 16, 6, 6)).check("")
 
 
 @pytest.mark.parametrize(("channels", "window", "stride", "pad"), [(3, 7, 2, 3), (3, 8, 8, 0), (1, 3, 1, 1)])

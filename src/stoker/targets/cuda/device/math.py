@@ -62,6 +62,13 @@ def fast_erf(x):
 
 
 @triton.jit
+def fast_silu(x):
+    """`x * sigmoid(x)`, with one special function in place of an exponential and a division."""
+    half = 0.5 * x
+    return multiply_add(half, fast_tanh(half), half)
+
+
+@triton.jit
 def nearest_tf32(x):
     return tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,r", [x], tl.float32, is_pure=True, pack=1)
 

@@ -67,15 +67,29 @@ def lattice_of(access: object, groups: Groups) -> Lattice | None:
 
 
 def windowed_lattice(window: Window) -> Lattice | None:
-    """A convolution's input, channels last. A stride is only possible along an axis that has no window."""
+    """A convolution's input, channels last."""
     source, conv = window.source, window.conv
-    steps = list(zip(conv.strides, window.taps, conv.before, strict=True))
-    if any(stride != 1 and (taps != 1 or before != 0) for stride, taps, before in steps):
-        return None
+    if window.has_phases:
+        return _in_phases(window)
     space = map(sizes.ceil_div, source.shape[2:], conv.strides)
     strides = (step * stride for step, stride in zip(source.strides[2:], conv.strides, strict=True))
     shape = (source.shape[0], *space, source.shape[1])
     return _checked(source.buffer, source.offset, shape, (source.strides[0], *strides, 1))
+
+
+def _in_phases(window: Window) -> Lattice | None:
+    """An image as cells of one stride: `[image, line of cells, line in it, cell, pixel in it and channel]`."""
+    source = window.source
+    if len(source.shape) != 4:
+        return None
+    (images, channels, height, width), (down, across) = source.shape, window.conv.strides
+    image, _, line, pixel = source.strides
+    if sizes.known_multiple(height) % down or sizes.known_multiple(width) % across:
+        return None
+    shape = images, height // down, down, width // across, (across - 1) * pixel + channels
+    is_aligned = sizes.known_multiple(pixel) * source.buffer.dtype.itemsize % VECTOR_BYTES == 0
+    strides = image, down * line, line, across * pixel, 1
+    return _checked(source.buffer, source.offset, shape, strides) if is_aligned else None
 
 
 def _left_lattice(product: Product, *, boxed: bool) -> Lattice | None:
@@ -99,7 +113,8 @@ def can_copy(product: Product, *, boxed: bool) -> bool:
 def left_descriptor(product: Product, tile: Tile, parameters: Parameters) -> str:
     lattice = _left_lattice(product, boxed=bool(tile.box))
     assert lattice
-    return lattice.descriptor(parameters, tile.band, tile.depth)
+    has_phases = tile.box and product.window and product.window.has_phases
+    return lattice.descriptor(parameters, (*tile.box[:2], 1, tile.box[2]) if has_phases else tile.band, tile.depth)
 
 
 def right_descriptor(product: Product, tile: Tile, part: Part, parameters: Parameters) -> str:

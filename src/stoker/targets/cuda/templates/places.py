@@ -132,9 +132,15 @@ class Place:
         term = sizes.new_axis(sizes.LARGEST)
         scope = along(scope, term, first_term, 1)
         *tap, channel = sizes.unravel(term.size, (*window.taps, window.source.shape[1]))
-        shifts = zip(self.corner[1:], tap, window.conv.dilations, window.conv.before, strict=True)
-        moved = (f"{at} + {scope.size(offset * gap - before)}" for at, offset, gap, before in shifts)
-        return f"[{self.corner[0]}, {', '.join(moved)}, {scope.size(channel)}]"
+        conv, (image, *place) = window.conv, self.corner
+        shifts = [at * gap - before for at, gap, before in zip(tap, conv.dilations, conv.before, strict=True)]
+        steps = zip(place, shifts, conv.strides, strict=True)
+        moved = [f"{at} + {scope.size(shift // stride)}" for at, shift, stride in steps]
+        if window.has_phases:
+            line, pixel = (shift % stride for shift, stride in zip(shifts, conv.strides, strict=True))
+            moved.insert(1, scope.size(line).text)
+            channel += pixel * window.source.strides[3]
+        return f"[{image}, {', '.join(moved)}, {scope.size(channel)}]"
 
     def right_corner(self, part: Part, first_term: str) -> str:
         return f"[{self.first_column} + {part.start}, {first_term}]"

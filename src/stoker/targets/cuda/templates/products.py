@@ -48,6 +48,12 @@ class Window:
     conv: Conv
     taps: Shape
 
+    @property
+    def has_phases(self) -> bool:
+        """Whether the taps read other pixels than those that the strides step on."""
+        steps = zip(self.conv.strides, self.taps, self.conv.before, strict=True)
+        return any(stride != 1 and (taps != 1 or before != 0) for stride, taps, before in steps)
+
 
 @dataclass(frozen=True)
 class Expansion:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import stoker
+from stoker.cli.trtexec.command import main as trtexec
 from stoker.loops.kernels import LIBRARY
 from stoker.runtime import cublas
 from stoker.runtime.cuda import Gpu, find_gpu
@@ -113,6 +114,14 @@ def test_a_library_that_fails_is_not_called_again(monkeypatch):
 def test_it_is_left_out_unless_it_is_allowed_and_saves_enough(seconds, options, times):
     times["library"] = seconds
     assert not called(engine_of(model_with("h = Relu(b)"), **options))
+
+
+@pytest.mark.parametrize(("flags", "is_called"), [([], True), (["--tacticSources=-cublasLt,+CUDNN"], False)])
+def test_trtexec_can_switch_it_off(flags, is_called, tmp_path, capsys):
+    (model := tmp_path / "m.onnx").write_bytes(model_with("h = Relu(b)").SerializeToString())
+    assert trtexec([f"--onnx={model}", f"--saveEngine={tmp_path / 'e'}", "--fp16", "--buildOnly", *flags]) == 0
+    assert called(stoker.load(tmp_path / "e")) == is_called
+    assert ("for CUDNN, has no effect" in capsys.readouterr().err) == bool(flags)
 
 
 def test_a_second_build_takes_the_verdict_from_the_timing_cache(tmp_path, times):

@@ -176,3 +176,20 @@ def test_bad_calibration_data_is_named(batches, reason):
     bench = int8_bench(Calibrator(batches))
     assert bench.plan() is None
     assert reason in bench.logger.text
+
+
+@pytest.mark.usefixtures("cuda")
+@pytest.mark.parametrize(("streams", "overlaps"), [(-1, True), (0, False)])
+def test_without_auxiliary_streams_layers_share_memory_and_run_in_turn(streams, overlaps, bench):
+    branches = "  ".join(
+        f"a{n} = Softmax<axis={n}>(s)  b{n} = CumSum(a{n}, last)  c{n} = MatMul(b{n}, w)" for n in range(3)
+    )
+    text = f"(float[4,16,16] x) => (y) {{ s = CumSum(x, last)  {branches}  d = MatMul(c0, c1)  y = MatMul(d, c2) }}"
+    bench.parse(model := parse(text, last=np.int64(2), w=random(16, 16)))
+    bench.config.max_aux_streams = streams
+    engine, feeds = bench.engine(), {"x": random(4, 16, 16)}
+    assert (engine.device_memory_size > 5 * feeds["x"].nbytes) == overlaps
+    np.testing.assert_allclose(
+        infer(engine.create_execution_context(), feeds)[0], run_model(model, feeds)[0], 1e-3, 1e-2
+    )
+    assert not bench.logger.text

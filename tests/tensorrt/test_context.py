@@ -242,3 +242,11 @@ def test_an_exception_in_a_callback_is_printed_and_fails_the_run(capsys):
     context.set_output_allocator("y", Broken())
     assert not context.execute_v2([Buffer(random(3, 2)), 0])
     assert "[ERROR] Exception caught in reallocate_output" in capsys.readouterr().err
+
+
+@pytest.mark.usefixtures("cuda")
+def test_on_a_gpu_an_allocator_is_asked_for_the_bound_and_then_told_the_shape():
+    engine, _ = engine_for(SELECT, {"x": [(1,), (4,), (9,)]}, zero=np.float32(0))
+    context, x = engine.create_execution_context(), np.float32([1, -2, 3, -4, -5])
+    np.testing.assert_array_equal(infer(context, {"x": x})[0], [1, 3])
+    assert x.nbytes <= context.get_output_allocator("y").buffers["y"].read().size <= context.get_max_output_size("y")

@@ -57,6 +57,10 @@ class BuildOptions:
     progress: Progress = field(default_factory=Progress)
     header: Mapping[str, Any] = field(default_factory=dict)
     """More entries for the engine's header."""
+    calls_library: bool = True
+    """Whether cuBLASLt may compete."""
+    has_branches: bool = True
+    """Whether a GPU's independent layers may run side by side."""
     made_up_range: float | None = None
     """The range of any activation that has none, for an INT8 engine that is only to be timed."""
     peaks: Mapping[str, float] = field(default_factory=dict)

@@ -82,6 +82,8 @@ def compile_model(
             "workspace": options.workspace,
             "optimization_level": options.optimization_level,
             "peaks": options.peaks,
+            "calls_library": options.calls_library,
+            "has_branches": options.has_branches,
         },
         "profiles": [{name: list(map(list, shapes)) for name, shapes in profile.items()} for profile in profiles],
         **traits.describe(model, builds[0].program.hints),
@@ -113,7 +115,9 @@ def _build_for(
     precision = "fp32" if processor.is_fallback and options.precision in ("fp16", "bf16") else options.precision
     graph, widths = choose_widths(expand_composites(model.graph), precision, target.device, options.peaks)
     program = schedule(dataclasses.replace(model, graph=graph), hints, widths)
-    tuning = Tuning(cache, options.progress, options.optimization_level, options.workspace, points)
+    tuning = Tuning(
+        cache, options.progress, options.optimization_level, options.workspace, points, options.calls_library
+    )
     program = tune(program, target, tuning)
     layers = (step for step in walk_steps(program.steps) if isinstance(step, Layer))
     weights = weights_of([launch for layer in layers for choice in layer.choices for launch in choice.launches])
@@ -121,7 +125,8 @@ def _build_for(
     preparations = tuple(
         _preparation(weight, processor.host, threads) for weight in weights | dict.fromkeys(read_directly)
     )
-    return TargetBuild(dataclasses.replace(program, preparations=preparations), target, processor.host, processor.name)
+    program = dataclasses.replace(program, preparations=preparations)
+    return TargetBuild(program, target, processor.host, processor.name, options.has_branches)
 
 
 def _preparation(weight: Buffer, host: Target, hints: Mapping[Any, int]) -> Preparation:

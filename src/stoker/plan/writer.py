@@ -58,6 +58,7 @@ class TargetBuild:
     target: Target
     host: CpuTarget
     name: str = ""
+    has_branches: bool = True
 
 
 def write_engine(model: Model, builds: Sequence[TargetBuild], header: Mapping[str, Any]) -> EngineFile:
@@ -110,7 +111,7 @@ def _write_target(build: TargetBuild, store: WeightStore) -> tuple[tables.Target
     ledger, kernels = Ledger(records[-1]), KernelTable()
     weights, weight_bytes = write_setup(ledger, program.preparations, kernels, host_compiled, store, gpu)
     shapes = Shapes(ledger, program, records)
-    branches = find_branches(program.steps, program.hints, target.room_beside)
+    branches = find_branches(program.steps, program.hints, target.room_beside if build.has_branches else 0)
     run = Run(shapes, program, records, weights, fetched, branches, gpu)
     run.write(kernels, compiled, spoiling)
     shapes.finish()

@@ -13,7 +13,7 @@ from stoker.compiler.options import BuildOptions
 from stoker.compiler.pipeline import compile_source
 from stoker.errors import OptionError
 from stoker.onnx.trial import trial_import
-from stoker.runtime.tensorrt import BuilderFlag, ILogger, ProfilingVerbosity
+from stoker.runtime.tensorrt import BuilderFlag, ILogger, ProfilingVerbosity, TacticSource
 from stoker.runtime.tensorrt.description import HEADER_KEY
 from stoker.tune.cache import TimingCache
 
@@ -59,6 +59,8 @@ def build_plan(network: INetworkDefinition, config: IBuilderConfig, logger: ILog
         "target": os.environ.get("STOKER_TARGET") or None,
         "workspace": config._workspace,
         "optimization_level": max(min(config.builder_optimization_level, _HIGHEST_LEVEL), 0),
+        "calls_library": bool(config.get_tactic_sources() & 1 << TacticSource.CUBLAS_LT),
+        "has_branches": config.max_aux_streams != 0,
         **precision_options(network, config, model),
     }
     read_on_host(model, [tensor.name for tensor in on_host])

@@ -70,7 +70,8 @@ class IBuilderConfig(Flagged, Scoped):
         self._profiles: list[IOptimizationProfile] = []
         self._calibration_profile: IOptimizationProfile | None = None
         self._devices: dict[ILayer, DeviceType] = {}
-        self._tactic_sources = 1 << TacticSource.EDGE_MASK_CONVOLUTIONS | 1 << TacticSource.JIT_CONVOLUTIONS
+        sources = TacticSource.CUBLAS_LT, TacticSource.EDGE_MASK_CONVOLUTIONS, TacticSource.JIT_CONVOLUTIONS
+        self._tactic_sources = sum(1 << source for source in sources)
         self._preview_features: dict[PreviewFeature, bool] = {}
         # The flag starts set, but TF32 misses the tolerance that FP32 engines keep, so it is used only on request.
         self._asks_for_tf32 = False

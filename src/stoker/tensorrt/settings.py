@@ -11,6 +11,7 @@ from stoker.runtime.tensorrt import (
     ILogger,
     MemoryPoolType,
     RuntimePlatform,
+    TacticSource,
     TensorFormat,
     TensorLocation,
 )
@@ -43,7 +44,6 @@ IDLE_SETTINGS = (
     "min_timing_iterations",
     "hardware_compatibility_level",
     "l2_limit_for_tiling",
-    "max_aux_streams",
     "max_num_tactics",
     "profile_stream",
     "quantization_flags",
@@ -93,7 +93,10 @@ def _idle(network: INetworkDefinition, config: IBuilderConfig) -> Iterator[str]:
     yield from (name for name in IDLE_SETTINGS if getattr(config, name) != getattr(usual, name))
     yield from (str(pool) for pool in _IDLE_POOLS if pool in config._pool_limits)
     yield from (str(feature) for feature, is_enabled in config._preview_features.items() if is_enabled)
-    if config.get_tactic_sources() != usual.get_tactic_sources():
-        yield "set_tactic_sources"
+    changed = config.get_tactic_sources() ^ usual.get_tactic_sources()
+    if others := [each.name for each in TacticSource if changed & 1 << each and each is not TacticSource.CUBLAS_LT]:
+        yield f"set_tactic_sources, for {' and '.join(others)},"
+    if config.max_aux_streams > 0:
+        yield "max_aux_streams above 0"
     if network._debug_tensors:
         yield "mark_debug"

@@ -47,6 +47,7 @@ class Tuning:
     level: int = 3
     workspace: int | None = None
     points: Sequence[Point] = ()
+    calls_library: bool = True
 
 
 class Chooser:

@@ -24,7 +24,7 @@ def library_winners(chooser: Chooser, regions: Sequence[Region]) -> dict[Region,
     hints, limit = chooser.program.hints, chooser.tuning.workspace
     contests: dict[str, Contest] = {}
     entered: list[tuple[Region, Candidate, Contest, float]] = []
-    for region in regions if chooser.tuning.level >= _LEAST_LEVEL else ():
+    for region in regions if chooser.tuning.calls_library and chooser.tuning.level >= _LEAST_LEVEL else ():
         own = chooser.entered.get(((region,), 0))
         if own is None or own.seconds is None or usual(operations(region), hints) < _LEAST_OPERATIONS:
             continue

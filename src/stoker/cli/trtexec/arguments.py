@@ -8,7 +8,7 @@ from stoker.cli.trtexec import values
 from stoker.cli.trtexec.flags import FLAGS
 from stoker.cli.trtexec.values import Shape, choice, integer, listed, named, number, path
 from stoker.errors import OptionError
-from stoker.runtime.tensorrt import DeviceType, MemoryPoolType, ProfilingVerbosity, RuntimePlatform
+from stoker.runtime.tensorrt import DeviceType, MemoryPoolType, ProfilingVerbosity, RuntimePlatform, TacticSource
 from stoker.spelling import suggestion
 
 BOUNDS = ("minShapes", "optShapes", "maxShapes")
@@ -29,10 +29,10 @@ def _words(*words: str) -> Callable[[str], str]:
     return choice({word: word for word in words})
 
 
-def _tactic_source(text: str) -> str:
+def _tactic_source(text: str) -> tuple[TacticSource, bool]:
     if text[:1] not in ("+", "-"):
         raise OptionError(f"'{text}' must start with + or -")
-    return _words("CUBLAS", "CUBLAS_LT", "CUBLASLT", "CUDNN", "EDGE_MASK_CONVOLUTIONS", "JIT_CONVOLUTIONS")(text[1:])
+    return choice({**TacticSource.__members__, "CUBLASLT": TacticSource.CUBLAS_LT})(text[1:]), text[0] == "+"
 
 
 _FILES = "onnx saveEngine loadEngine calib timingCacheFile refitFromOnnx exportOutput exportProfile exportTimes"
@@ -49,7 +49,7 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "avgRuns": integer(1),
     "duration": number(-1),
     "streams": integer(1, _MOST_STREAMS),
-    "useDLACore": integer(-1),
+    **dict.fromkeys(("useDLACore", "maxAuxStreams"), integer(-1)),
     "percentile": listed(number(0, 100)),
     "workspace": values.size,
     "memPoolSize": lambda text: {choice(_POOLS)(pool): size for pool, size in named(values.size)(text).items()},
@@ -73,7 +73,7 @@ _DEFAULTS: dict[str, Any] = {
     "builderOptimizationLevel": 3,
     "precisionConstraints": "none",
     "accuracyAlgorithm": "l0",
-    "useDLACore": -1,
+    **dict.fromkeys(("useDLACore", "maxAuxStreams"), -1),
     **dict.fromkeys(("device", "useProfile", "sleepTime", "idleTime", "accuracyThreshold"), 0),
     **dict.fromkeys(("atol", "rtol"), 1e-5),
 }

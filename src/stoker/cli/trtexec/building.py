@@ -83,6 +83,9 @@ def _config(builder: trt.Builder, options: Options) -> trt.IBuilderConfig:
     for pool, size in (options["memPoolSize"] or {}).items():
         config.set_memory_pool_limit(pool, size)
     config.builder_optimization_level = options["builderOptimizationLevel"]
+    config.max_aux_streams = options["maxAuxStreams"]
+    for source, is_on in options["tacticSources"] or ():
+        config.set_tactic_sources(config.get_tactic_sources() & ~(1 << source) | int(is_on) << source)
     config.profiling_verbosity = options["profilingVerbosity"] or config.profiling_verbosity
     config.runtime_platform = options["runtimePlatform"] or config.runtime_platform
     if not options["calib"]:

@@ -33,6 +33,8 @@ ACTIVE = {
     "Building": {
         "workspace=MIB memPoolSize=POOL:SIZE,...": "Limit a layer's scratch memory",
         "builderOptimizationLevel=0..5": "How many tactics are timed (3)",
+        "tacticSources=-CUBLAS_LT": "Keep cuBLASLt out of the engine. Other sources have no effect",
+        "maxAuxStreams=0": "Run a GPU's layers one at a time. Other numbers have no effect",
         "timingCacheFile=FILE": "Read if present, and written after the build",
         "noBuilderCache errorOnTimingCacheMiss": "Use no timing cache; fail if a layer is not in it",
         "profilingVerbosity=layer_names_only|detailed|none nvtxMode=": "How much layer information is given",
@@ -65,7 +67,7 @@ IDLE = {
     "a context replays CUDA graphs by itself": "useCudaGraph noCudaGraph",
     "--calib only reads a cache": "minShapesCalib= optShapesCalib= maxShapesCalib= calibProfile=",
     "it concerns TensorRT's insides, and changes no result": """
-        tacticSources= useSpinWait noSpinWait useManagedMemory avgTiming= minTiming= maxAuxStreams= maxTactics= preview=
+        useSpinWait noSpinWait useManagedMemory avgTiming= minTiming= maxTactics= preview=
         hardwareCompatibilityLevel= useRuntime= leanDLLPath= tempdir= tempfileControls= tilingOptimizationLevel=
         l2LimitForTiling= markDebug= decomposableAttentions= remoteAutoTuningConfig= noCompilationCache directIO
         versionCompatible vc excludeLeanRuntime pluginInstanceNorm pi nativeInstanceNorm ni heuristic explicitPrecision

@@ -41,9 +41,9 @@ def times(monkeypatch):
     return times
 
 
-def model_with(epilogue):
+def model_with(epilogue, rows=64):
     """The product under test lies between two others, so that it reads and writes 16 bits."""
-    text = f"""(float[64,64] x) => (y) {{
+    text = f"""(float[{rows},64] x) => (y) {{
         t = MatMul(x, u)  r = Tanh(t)  [tested] a = MatMul(r, v)  b = Add(a, bias)  {epilogue}  y = MatMul(h, w) }}"""
     numbers = {"root": 2**0.5, "one": 1, "half": 0.5, "zero": 0}
     arrays = {name: floats(64, 64, seed=seed) / 8 for seed, name in enumerate("uvw")}
@@ -79,6 +79,27 @@ def test_the_library_takes_the_epilogues_on_its_menu(epilogue, precision, is_cal
     assert called(engine) == is_called
     for feed in (FEED, FEED, {"x": -FEED["x"]}, FEED):
         assert_same(engine.run(feed), reference(model)(feed), 3e-2 if precision == "bf16" else 3e-3)
+
+
+def test_it_takes_a_dynamic_size_only_near_those_where_it_won(monkeypatch):
+    def time(self, contenders):
+        wins = 64 in self._values.values() or 512 in self._values.values()
+        return [1e-6 if launches[0].kernel is LIBRARY and wins else 1e-4 for launches in contenders]
+
+    monkeypatch.setattr(CudaBench, "time", time)
+    monkeypatch.setattr("stoker.tune.choosing._LEAST_OPERATIONS_FOR_OTHER_SIZES", 0)
+    model, multiply, heights = model_with("c = Add(b, r)  h = Relu(c)", "N"), cublas.Cublas.multiply, set()
+    engine = engine_of(model, shapes={"x": ((0, 64), (64, 64), (512, 64))})
+
+    def watched(self, operands, stream):
+        heights.add(operands.problem.rows)
+        multiply(self, operands, stream)
+
+    monkeypatch.setattr(cublas.Cublas, "multiply", watched)
+    for rows in (0, 1, 32, 51, 64, 77, 128, 499):
+        feed = {"x": floats(rows, 64)}
+        assert_same(engine.run(feed), reference(model)(feed), 3e-3)
+    assert heights == {51, 64, 77, 499}
 
 
 def test_a_nan_is_not_hidden_by_its_relu():

@@ -32,7 +32,7 @@ from stoker.plan.writer import TargetBuild, write_engine
 from stoker.quantize.samples import Samples
 from stoker.runtime.engine_file import EngineFile
 from stoker.tune.cache import TimingCache, cache_file
-from stoker.tune.choosing import Point, Tuning
+from stoker.tune.choosing import Tuning
 from stoker.tune.contests import weights_of
 from stoker.tune.survey import buffers_used
 from stoker.tune.tuner import tune
@@ -108,7 +108,7 @@ def _build_for(
     target, threads = processor.target, {THREADS: processor.host.threads}
     hints = sizing.usual_sizes(model, profiles) | threads
     points = [
-        Point({**point.hints, **threads}, point.is_timed)
+        dataclasses.replace(point, hints={**point.hints, **threads})
         for point in sizing.other_points(model, profiles, target.device)
     ]
     # On a CPU, 16 bits would only imitate the GPU, and a fallback is there to be used.

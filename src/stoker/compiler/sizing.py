@@ -98,16 +98,26 @@ def usual_sizes(model: Model, profiles: Sequence[Profile]) -> dict[Symbol, int]:
     return complete(model, _given(model, profiles[0], 1) if profiles else {})
 
 
+def _spread(model: Model, profile: Profile) -> Iterator[Point]:
+    """The corners of a profile, and then steps along the first axis that varies, which are closer near the optimum."""
+    least, usual, most = (_given(model, profile, corner) for corner in range(3))
+    least = {symbol: max(extent, 1) for symbol, extent in least.items()}
+    if (lead := next((symbol for symbol in usual if least[symbol] < most[symbol]), None)) is None:
+        return
+    ends = least[lead], most[lead]
+    for others, extent in itertools.product((usual, least, most), ends):
+        yield Point(complete(model, others | {lead: extent}), is_timed=True)
+    for extent in (max(usual[lead] // 2, ends[0]), min(usual[lead] * 2, ends[1])):
+        yield Point(complete(model, usual | {lead: extent}), is_timed=True, spacing=2)
+    for extent in ends:
+        yield Point(complete(model, usual | {lead: math.isqrt(usual[lead] * extent)}), is_timed=True)
+
+
 def other_points(model: Model, profiles: Sequence[Profile], device: str) -> list[Point]:
     """Further sizes to choose tactics for. A CPU's kernels suit any size, so there only each profile's usual one."""
-    chosen = [_given(model, profile, 1) for profile in profiles[1:]]
+    points = [Point(complete(model, _given(model, profile, 1)), is_timed=True) for profile in profiles[1:]]
     if device == "cuda":
-        for profile in profiles:
-            least, usual, most = (_given(model, profile, corner) for corner in range(3))
-            least = {symbol: max(extent, 1) for symbol, extent in least.items()}
-            between = ({s: math.isqrt(usual[s] * end[s]) for s in usual} for end in (least, most))
-            chosen += [least, most, *between]
-    points = [Point(complete(model, given), is_timed=True) for given in chosen]
+        points += [point for profile in profiles for point in _spread(model, profile)]
     if device == "cuda" and not profiles:
         batches = (sizes.as_symbol(value.shape[0]) for value in model.graph.inputs if value.rank > 1)
         large = {symbol: _LARGE_BATCH for symbol in batches if symbol}

@@ -210,19 +210,19 @@ class Run(Emitter):
 
     def _taken_choices(self, layer: Layer) -> Iterator[tuple[Choice, Size]]:
         """Each choice, with the condition under which it is the one that runs."""
-        undecided: Size = 1
+        decided: Size = 0
         if runners_up := [choice for choice in layer.choices if choice.runner_up]:
             pick = self._shapes.new_setting("pick", len(runners_up))
             self.picks.append(Pick(self.ledger.word_of(pick), 0, len(self.layers), len(runners_up)))
             for number, choice in enumerate(runners_up, 1):
                 taken = sizes.equal(pick.size, number) * self._condition(choice.guard)
-                undecided -= taken
+                decided += taken
                 yield choice, taken
         for choice in layer.choices:
             if not choice.runner_up:
                 condition = self._condition(choice.guard)
-                yield choice, undecided * condition
-                undecided *= 1 - condition
+                yield choice, (1 - decided) * condition
+                decided = sizes.either(decided, condition)
 
     def _layer(self, layer: Layer) -> None:
         if distances := self._branches.follows.get(id(layer)):

@@ -16,7 +16,7 @@ from stoker.loops.regions import Region
 from stoker.loops.steps import Program, walk_steps
 from stoker.tune import survey
 from stoker.tune.cache import Timing, TimingCache
-from stoker.tune.contests import Contest, contest_key, operations, weights_of
+from stoker.tune.contests import Contest, contest_key, depth, operations, weights_of
 from stoker.tune.progress import Progress
 
 PLAIN = "loops"
@@ -38,6 +38,8 @@ class Point:
 
     hints: Mapping[Symbol, int]
     is_timed: bool
+    spacing: int = 3
+    """A layer passes it over unless its work, or its depth, differs by this factor from that at each earlier point."""
 
 
 @dataclass(frozen=True)
@@ -110,11 +112,15 @@ class Chooser:
         """The points at which an anchor's work differs enough from that at the others to choose again."""
         if region.anchor is None or len(self.offered((region,), 0)) < 3:
             return []
-        work = [usual(operations(region), point.hints) for point in self.points]
+        work, depths = ([usual(size, at.hints) for at in self.points] for size in (operations(region), depth(region)))
+
+        def are_far(point: int, other: int) -> bool:
+            pairs = (work[point], work[other]), (depths[point], depths[other])
+            return any(max(pair) >= self.points[point].spacing * min(pair) for pair in pairs)
+
         chosen = [0]
-        for point in range(1, len(work)):
-            is_far = all(max(work[point], work[other]) >= 3 * min(work[point], work[other]) for other in chosen)
-            if is_far and region in self.runnable[point] and max(work) >= _LEAST_OPERATIONS_FOR_OTHER_SIZES:
+        for point in range(1, len(work)) if max(work) >= _LEAST_OPERATIONS_FOR_OTHER_SIZES else ():
+            if region in self.runnable[point] and all(are_far(point, other) for other in chosen):
                 chosen.append(point)
         return chosen[1:]
 

@@ -36,6 +36,13 @@ def operations(region: Region) -> Size:
     return sizes.total(nest.work for nest in region.nests)
 
 
+def depth(region: Region) -> Size:
+    """The length of the sum, if a run can change it. At equal work, long and short sums suit different tiles."""
+    if isinstance(region.anchor, p.MatMul):
+        return region.operands[0].shape[-1]
+    return region.operands[1].shape[2] if isinstance(region.anchor, p.Attention) else 1
+
+
 def buffer_of(argument: Argument) -> Buffer | None:
     if isinstance(argument, TensorMap):
         return argument.buffer

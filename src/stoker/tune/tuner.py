@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import itertools
 import logging
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from stoker.ir import sizes
 from stoker.ir.graph import Origin
-from stoker.ir.sizes import Size
+from stoker.ir.sizes import Size, Symbol
 from stoker.loops.hints import usual
 from stoker.loops.kernels import Candidate, Guard, Target
 from stoker.loops.regions import Region
 from stoker.loops.steps import Branch, Choice, Layer, Program, Repeat, Step, walk_steps
 from stoker.tune.choosing import SEPARATE, Chooser, Run, Tuning
-from stoker.tune.contests import operations
+from stoker.tune.contests import depth, operations
 from stoker.tune.library import library_winners
 
 _SHORT_NAMES = {
@@ -28,6 +30,8 @@ _SHORT_NAMES = {
     "float8_e4m3fn": "fp8",
 }
 _log = logging.getLogger("stoker")
+
+Hints = Mapping[Symbol, int]
 
 
 def tune(program: Program, target: Target, tuning: Tuning) -> Program:
@@ -67,20 +71,22 @@ class _Assembler:
         raise AssertionError(f"{run[0].name} has no kernel for every size")
 
     def _choices(self, run: Run) -> tuple[Choice, ...]:
-        """Each point's winner serves up to halfway, by ratio, to the work of the next."""
-        work = sizes.total(map(operations, run))
-        points = [
-            point for point in range(len(self._chooser.points)) if not point or (run, point) in self._chooser.entered
-        ]
-        amounts = {point: usual(work, self._chooser.points[point].hints) for point in points}
-        points.sort(key=amounts.__getitem__)
+        """The nearest point's winner serves: the nearest in depth, and of those the nearest in work."""
+        chooser = self._chooser
+        hints = {
+            point: at.hints for point, at in enumerate(chooser.points) if not point or (run, point) in chooser.entered
+        }
+        limits = {
+            point: in_depth * in_work
+            for alike, in_depth in _ranges(depth(run[0]), hints)
+            for (point, *_), in_work in _ranges(sizes.total(map(operations, run)), alike)
+        }
         choices: list[Choice] = []
-        for point, larger in zip(points, [*points[1:], None], strict=True):
-            if larger is None:
-                choices.append(self._choice(run, point))
-            elif self._chooser.winner(run, point).name != self._chooser.winner(run, larger).name:
-                halfway = math.isqrt(amounts[point] * amounts[larger])
-                choices.append(self._choice(run, point, sizes.less_equal(work, halfway)))
+        for _, group in itertools.groupby(limits, lambda point: chooser.winner(run, point).name):
+            points = list(group)
+            choices.append(
+                self._choice(run, min(points), functools.reduce(sizes.either, [limits[at] for at in points]))
+            )
         certain = next((place for place, choice in enumerate(choices) if choice.guard.always_holds), None)
         return (*choices, self._last_resort(run)) if certain is None else tuple(choices[: certain + 1])
 
@@ -129,6 +135,14 @@ class _Assembler:
             else:
                 result.append(step)
         return tuple(result)
+
+
+def _ranges(size: Size, hints: Mapping[int, Hints]) -> Iterator[tuple[dict[int, Hints], Size]]:
+    """The points at each value of `size`, from the least, and whether it is at most halfway, by ratio, to the next."""
+    values = {point: usual(size, at) for point, at in hints.items()}
+    for value, larger in itertools.pairwise([*sorted(set(values.values())), 0]):
+        is_within = sizes.less_equal(size, math.isqrt(value * larger)) if larger else 1
+        yield {point: at for point, at in hints.items() if values[point] == value}, is_within
 
 
 def _kind(region: Region) -> str:

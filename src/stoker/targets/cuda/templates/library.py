@@ -1,4 +1,4 @@
-"""Products that cuBLASLt can do whole: static sizes, 16-bit floats, and an epilogue from its short menu."""
+"""Products that cuBLASLt can do whole: any number of rows, 16-bit floats, and an epilogue from its short menu."""
 
 from __future__ import annotations
 
@@ -44,12 +44,11 @@ def library_candidate(product: Product) -> Candidate | None:
     if not (residual and activation) or residual.buffer.dtype != dtype or max(len(biases), len(residuals)) > 1:
         return None
     matrices = weights, x, residual, result
-    extents = sizes.static([*result.shape, product.left.depth])
+    extents = sizes.static([result.shape[1], product.left.depth])
     if extents is None or not all(map(_is_plain, matrices)):
         return None
     epilogue = (activation & ~cublas.NOTHING | cublas.BIAS) if biases else activation
-    height, width, depth = extents
-    problem = cublas.Problem(_TYPES[dtype], epilogue, height, width, depth, _WORKSPACE_BYTES, len(residuals))
+    problem = _TYPES[dtype], epilogue, result.shape[0], *extents, _WORKSPACE_BYTES, len(residuals)  # `cublas.Problem`
 
     @functools.cache
     def launches() -> list[Launch]:

@@ -1,7 +1,6 @@
 """Files of format version 1, which every later release must still read. They are never written again.
 
-The engine was built for baseline x86-64 from a model with a convolution, TopK, NonZero, a Loop and an If. Its expected
-outputs are onnxruntime's.
+The engines were built for baseline x86-64, and their expected outputs are onnxruntime's.
 """
 
 import json
@@ -17,13 +16,26 @@ from stoker.tune.cache import TimingCache
 from tests.support.onnx_models import assert_same, build, floats, parse
 
 FOLDER = Path(__file__).parent / "version1"
+ENGINES = {
+    "engine": "a convolution, TopK, NonZero, a Loop and an If",
+    "attention": "no mask, a bias, masks that fill with -inf and with -1e4, a causal mask of any length, grouped heads",
+    "quantized": "Q/DQ around a convolution and a MatMul; INT8 weights alone; block INT4 weights",
+    "nms": "NonMaxSuppression",
+    "random": "the rounded range of a RandomUniform and moments of a RandomNormalLike",
+    "fp16": "a MatMul with a bias, in FP16",
+}
 
 
 @pytest.mark.parametrize("trusted", [True, False], ids=["stored code", "regenerated code"])
-def test_the_engine_answers(trusted):
-    engine = stoker.load(FOLDER / "engine.bin", trusted=trusted)
-    inputs, expected = (dict(np.load(FOLDER / f"engine_{side}.npz")) for side in ("inputs", "outputs"))
-    assert_same(engine.run(inputs), expected)
+@pytest.mark.parametrize("name", ENGINES)
+def test_the_engine_answers(name, trusted):
+    engine = stoker.load(FOLDER / f"{name}.bin", trusted=trusted)
+    inputs, expected = (dict(np.load(FOLDER / f"{name}_{side}.npz")) for side in ("inputs", "outputs"))
+    assert_same(engine.run(inputs), expected, 2e-2 if name == "fp16" else 1e-4)
+
+
+def test_the_engine_keeps_its_profiles():
+    engine = stoker.load(FOLDER / "engine.bin")
     assert engine.profiles == ({"image": ((1, 3, 8, 8), (2, 3, 8, 8), (4, 3, 8, 8))},)
 
 

@@ -22,13 +22,12 @@ from stoker.ir.graph import Graph, Model, Node, Origin, Pins, Primitive, TensorT
 from stoker.ir.sizes import Atom, Expr, Operation, Size, Symbol
 from stoker.ir.verify import InvalidGraphError, verify
 from stoker.plan.graph_checks import with_promises_checked
+from stoker.plan.graph_migrations import GRAPH_VERSION, READABLE_VERSIONS, migrate
 from stoker.plan.weights import WeightStore
 from stoker.runtime.engine_file import EngineFile
 from stoker.runtime.errors import EngineFileError, StokerError
 from stoker.runtime.host import address_of
 from stoker.runtime.tables import dtype_named
-
-GRAPH_VERSION = 1
 
 _PRIMITIVES = {
     name: kind
@@ -46,15 +45,16 @@ def encode_model(model: Model, store: WeightStore) -> bytes:
 def read_model(file: EngineFile, *, trusted: bool = True) -> Model:
     """A graph that is not `trusted` gains checks of all that kernels would otherwise take for granted."""
     document = file.json_section("graph")
-    if document.get("version") != GRAPH_VERSION:
+    if document.get("version") not in READABLE_VERSIONS:
         raise EngineFileError(
-            f"{file.name} holds a graph of version {document.get('version')!r}, and this Stoker reads version "
-            f"{GRAPH_VERSION}. Use a newer Stoker, or build the engine again."
+            f"{file.name} holds a graph of version {document.get('version')!r}, and this Stoker reads versions "
+            f"up to {GRAPH_VERSION}. Use a newer Stoker, or build the engine again."
         )
     weights = np.empty(file.weight_bytes, np.uint8)
     file.read_weights(address_of(weights), 0, weights.size)
     weights.flags.writeable = False
     try:
+        migrate(document)
         model = _Decoder(weights).model(document)
         verify(model.graph)
         return model if trusted else with_promises_checked(model)

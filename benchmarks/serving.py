@@ -116,13 +116,13 @@ async def overload(url: str, rate: float, seconds: float) -> None:
     async with (
         aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=900)) as session,
         aiohttp.ClientSession(url) as probes,
-        asyncio.TaskGroup() as tasks,
     ):
         started = time.perf_counter()
-        tasks.create_task(watch(probes))
+        tasks = [asyncio.create_task(watch(probes))]
         for number in range(int(rate * seconds)):
             await asyncio.sleep(max(started + number / rate - time.perf_counter(), 0))
-            tasks.create_task(send(session))
+            tasks.append(asyncio.create_task(send(session)))
+        await asyncio.gather(*tasks)
     print(
         f"overload: {statuses.total() / (time.perf_counter() - started):.0f} requests/s answered, "
         f"by status {dict(statuses)}, slowest health check {max(health) * 1e3:.0f} ms, "

@@ -55,7 +55,7 @@ class Primitive:
         return frozenset()
 
 
-@dataclass(eq=False, slots=True, weakref_slot=True)
+@dataclass(eq=False)
 class Value:
     """A tensor: a node's output, a constant (it has an `array`), or a graph's input (it has neither).
 

@@ -11,7 +11,7 @@ import contextlib
 import dataclasses
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar, Token
-from typing import Self, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import numpy.typing as npt
@@ -40,7 +40,7 @@ class Trace:
         self._known: dict[Hashable, tuple[Value, ...]] = {}
         self._token: Token[Trace | None] | None = None
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> Trace:
         self._token = _open.set(self)
         return self
 

@@ -1,7 +1,7 @@
 """`IBuilderConfig`: the settings of a build. Scripts read back what they set, so even idle ones are kept."""
 
 import copy
-from typing import Any, Self
+from typing import Any
 
 from stoker.runtime import StokerError
 from stoker.runtime.tensorrt import (
@@ -82,7 +82,7 @@ class IBuilderConfig(Flagged, Scoped):
         super().set_flag(flag)
         self._asks_for_tf32 |= flag is BuilderFlag.TF32
 
-    def _copy(self) -> Self:
+    def _copy(self) -> "IBuilderConfig":
         twin = copy.copy(self)
         twin._pool_limits = dict(self._pool_limits)
         return twin

@@ -34,8 +34,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except StokerError as error:
         if isinstance(error, UnknownOptionError):
             log.write(help_text())
-        for line in (str(error), *getattr(error, "__notes__", ())):
-            log.error(line)
+        log.error(str(error))
     except MemoryError:
         log.error("Out of memory. Use smaller shapes.")
     except KeyboardInterrupt:
@@ -50,8 +49,8 @@ def _step(failure: str) -> Iterator[None]:
     try:
         yield
     except StokerError as error:
-        error.add_note(failure)
-        raise
+        log.error(str(error))
+        raise StokerError(failure) from error
 
 
 def _run(options: Options) -> None:

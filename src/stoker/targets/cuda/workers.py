@@ -14,6 +14,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 from typing import Any
 
 _LOG_TAIL = 2000
@@ -30,7 +31,8 @@ class _Worker:
         }
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the process)
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "stoker.targets.cuda.worker"],
+            # As a script, since `-m` would look for modules in the user's folder first.
+            [sys.executable, Path(__file__).with_name("worker.py")],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,

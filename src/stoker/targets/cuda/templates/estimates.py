@@ -154,7 +154,7 @@ _CLUSTERS_FILL = 0.9
 
 def _together(*times: float) -> float:
     """Of things that overlap, though never perfectly."""
-    return math.cbrt(sum(time**3 for time in times))
+    return math.pow(sum(time**3 for time in times), 1 / 3)
 
 
 def _multiplying(work: Work, tile: Tile, gpu: GpuModel, costs: Costs) -> float:

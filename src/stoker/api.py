@@ -45,6 +45,7 @@ def build(
     workspace: int | None = None,
     optimization_level: int = 3,
     timing_cache: bool | str | os.PathLike[str] = True,
+    dump_kernels: str | os.PathLike[str] | None = None,
 ) -> Engine:
     """Build a tuned engine from an ONNX model.
 
@@ -73,6 +74,7 @@ def build(
         workspace: The most scratch bytes that a tactic may ask for. Any limit builds, 0 too.
         optimization_level: From 0, which times nothing, to 5, which times every tactic.
         timing_cache: A file in which to keep the tuner's results, True for the usual one, or False for none.
+        dump_kernels: A folder for each layer's generated source, and its PTX or assembly.
     """
     from stoker.compiler.options import BuildOptions, DlaRequest
 
@@ -97,6 +99,7 @@ def build(
         workspace=workspace,
         optimization_level=optimization_level,
         timing_cache=timing_cache,
+        dump_kernels=dump_kernels,
     )
     return build_with(model, options)
 

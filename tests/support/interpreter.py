@@ -71,7 +71,7 @@ def interpret(kernel, arguments, grid, allowed=None):
 
 @functools.cache
 def _entry(kernel):
-    return define(kernel.source, ENTRY, kernel.symbol)
+    return define(kernel.source, ENTRY, f"<{kernel.symbol}>")
 
 
 def _numpy_type(type_):

@@ -98,6 +98,9 @@ def building(
     timing_cache: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Keep the tuner's results here, not in the usual place.")
     ] = None,
+    dump_kernels: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write each layer's generated source, and its PTX or assembly.")
+    ] = None,
 ) -> dict[str, Any]:
     """Keywords for `stoker.build`."""
     return {
@@ -115,6 +118,7 @@ def building(
         "workspace": None if workspace is None else workspace << 20,
         "optimization_level": optimization_level,
         "timing_cache": timing_cache or True,
+        "dump_kernels": dump_kernels,
     }
 
 

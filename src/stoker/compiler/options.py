@@ -54,6 +54,7 @@ class BuildOptions:
     workspace: int | None = None
     optimization_level: int = 3
     timing_cache: bool | str | os.PathLike[str] | TimingCache = True
+    dump_kernels: str | os.PathLike[str] | None = None
     progress: Progress = field(default_factory=Progress)
     header: Mapping[str, Any] = field(default_factory=dict)
     """More entries for the engine's header."""

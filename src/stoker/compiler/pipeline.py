@@ -72,6 +72,10 @@ def compile_model(
     """Build an engine from a portable graph, which the file then holds too."""
     with _timing_cache(options) as cache:
         builds = [_build_for(processor, model, profiles, options, cache) for processor in processors]
+    if options.dump_kernels is not None:
+        parts = [build.name or build.target.architecture for build in builds] if len(builds) > 1 else [""]
+        folders = (Path(options.dump_kernels, part) for part in parts)
+        builds = [dataclasses.replace(build, dump_folder=at) for build, at in zip(builds, folders, strict=True)]
     notices = notices_for(processors)
     for notice in notices:
         _log.warning("%s", notice)

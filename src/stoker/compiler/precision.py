@@ -73,7 +73,7 @@ def compile_in_precision(
     if options.precision == "auto":
 
         def build_mix(mix: Mix, options: BuildOptions) -> Engine:
-            file = compile_mix(mix, dataclasses.replace(options, save_quantized=None))
+            file = compile_mix(mix, dataclasses.replace(options, save_quantized=None, dump_kernels=None))
             return runtime.load(file, Settings(device, options.threads))
 
         floats = _floating_precisions(processors[0])

@@ -213,7 +213,7 @@ def _conv(conv: p.Conv, x: Array, w: Array, bindings: Bindings) -> Array:
     for tap in itertools.product(*map(range, w.shape[2:])):
         steps = zip(tap, conv.dilations, conv.strides, space, strict=True)
         patch = (slice(at * gap, at * gap + count * stride, stride) for at, gap, stride, count in steps)
-        columns = x[(..., *patch)].reshape(batch, conv.groups, w.shape[1], result.shape[-1])
+        columns = x[(slice(None), slice(None), *patch)].reshape(batch, conv.groups, w.shape[1], result.shape[-1])
         result += np.ascontiguousarray(taps[tap]) @ columns
     return result.reshape(shape).astype(conv.dtype, copy=False)
 

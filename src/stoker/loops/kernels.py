@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
@@ -22,6 +23,9 @@ THREADS = Symbol("threads", 1, 4096)
 
 class Kernel:
     """A target's description of machine code. Subclasses are hashable, and equal kernels are compiled once."""
+
+    symbol: str
+    """Its name in the machine code, and so in a profiler."""
 
 
 LIBRARY = Kernel()
@@ -202,6 +206,10 @@ class Target(abc.ABC):
 
         One that the processor cannot hold, for its shared memory say, is left out of the result.
         """
+
+    @abc.abstractmethod
+    def listings(self, stems: Mapping[Kernel, Path]) -> Mapping[Kernel, Mapping[str, str]]:
+        """Each kernel's source and code as text, by suffix. From now on its code refers to the lines at that stem."""
 
     @abc.abstractmethod
     def bench(self, sizes: Mapping[Symbol, int]) -> Bench | None:

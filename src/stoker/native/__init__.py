@@ -25,7 +25,7 @@ Objects are linked against libc and libm only. Arithmetic or `cast` on F16 and B
 library on most processors, so use those types only with instructions that the `Machine` is known to have.
 """
 
-from stoker.native.compile import compile_object
+from stoker.native.compile import compile_assembly, compile_object
 from stoker.native.function import Function, Module
 from stoker.native.instructions import Variable
 from stoker.native.machine import MACHINES, Machine, host_machine
@@ -57,6 +57,7 @@ __all__ = [
     "Type",
     "Value",
     "Variable",
+    "compile_assembly",
     "compile_object",
     "host_machine",
 ]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 
 import llvmlite.binding as llvm
@@ -15,6 +17,17 @@ def compile_object(text: str, machine: Machine, *, quick: bool = False) -> bytes
     `quick` skips optimisation, so that the time taken grows in step with the length of a function. It suits long
     straight-line code that runs once a call. An intrinsic that `machine` lacks ends the process: check first.
     """
+    with _optimized(text, machine, quick) as module:
+        return bytes(_target_machine(machine, quick).emit_object(module))
+
+
+def compile_assembly(text: str, machine: Machine, *, quick: bool = False) -> str:
+    with _optimized(text, machine, quick) as module:
+        return str(_target_machine(machine, quick).emit_assembly(module))
+
+
+@contextmanager
+def _optimized(text: str, machine: Machine, quick: bool) -> Iterator[llvm.ModuleRef]:
     target = _target_machine(machine, quick)
     attributes = f'attributes #0 = {{ nounwind "tune-cpu"="{machine.cpu}" }}'
     # A context of its own frees the module's types and constants along with it.
@@ -24,7 +37,7 @@ def compile_object(text: str, machine: Machine, *, quick: bool = False) -> bytes
         module.verify()
         if not quick:
             _optimize(module, target)
-        return bytes(target.emit_object(module))
+        yield module
 
 
 def _optimize(module: llvm.ModuleRef, target: llvm.TargetMachine) -> None:

@@ -8,6 +8,7 @@ import json
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from stoker.ir.graph import Model
@@ -17,6 +18,7 @@ from stoker.loops.steps import Program
 from stoker.native import compile_object
 from stoker.plan.branches import find_branches
 from stoker.plan.describing import describe_layers, describe_tensor, tensor_info
+from stoker.plan.dumping import dump_kernels
 from stoker.plan.emitting import Ledger
 from stoker.plan.fetched_sizes import FetchedSizes
 from stoker.plan.graph_format import encode_model
@@ -59,6 +61,7 @@ class TargetBuild:
     host: CpuTarget
     name: str = ""
     has_branches: bool = True
+    dump_folder: Path | None = None
 
 
 def write_engine(model: Model, builds: Sequence[TargetBuild], header: Mapping[str, Any]) -> EngineFile:
@@ -96,6 +99,8 @@ def _write_target(build: TargetBuild, store: WeightStore) -> tuple[tables.Target
     target, machine = build.target, build.host.machine
     fetched = FetchedSizes(build.program, target)
     program = dataclasses.replace(build.program, steps=tuple(fetched.steps))
+    if build.dump_folder:
+        dump_kernels(program.steps, target, build.dump_folder)
     gpu = target.device == "cuda"
     launches = list(launches_of(program.steps))
     may_fault = any(isinstance(argument, Fault) for launch in launches for argument in launch.arguments)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
+from pathlib import Path
 
 from stoker.ir.primitives import Sort, Suppress
 from stoker.ir.sizes import Symbol
 from stoker.loops.kernels import Bench, Candidate, Compiled, Image, Kernel, KernelCode, Launch, Target
 from stoker.loops.nests import Nest
 from stoker.loops.regions import Region
-from stoker.native import Machine, compile_object, host_machine
+from stoker.native import Machine, compile_assembly, compile_object, host_machine
 from stoker.runtime.version import __version__
 from stoker.targets.cpu import templates
 from stoker.targets.cpu.bench import CpuBench
@@ -58,6 +59,13 @@ class CpuTarget(Target):
             codes[kernel] = KernelCode(len(images), kernel.symbol)
             images.append(_compile(kernel, self.machine))
         return Compiled(tuple(images), codes)
+
+    def listings(self, stems: Mapping[Kernel, Path]) -> Mapping[Kernel, Mapping[str, str]]:
+        return {
+            kernel: {".ll": kernel.text, ".s": compile_assembly(kernel.text, self.machine, quick=kernel.quick)}
+            for kernel in stems
+            if isinstance(kernel, CpuKernel)
+        }
 
     def bench(self, sizes: Mapping[Symbol, int]) -> Bench | None:
         host = host_machine()

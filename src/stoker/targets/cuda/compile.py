@@ -52,19 +52,23 @@ def triton_version() -> str:
     return version
 
 
-def compile_kernels(kernels: Sequence[TritonKernel], gpu: GpuModel) -> list[Binary | None]:
-    """The code of each kernel, or None for one that the GPU cannot hold or Triton cannot compile."""
+def compile_kernels(kernels: Sequence[TritonKernel], gpu: GpuModel, files: Sequence[str] = ()) -> list[Binary | None]:
+    """The code of each kernel, or None for one that the GPU cannot hold or Triton cannot compile.
+
+    Given the `files` that hold the kernels' sources, the code has line information.
+    """
     triton_version()
     pool = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_WORKERS))
     try:
-        return list(pool.map(functools.partial(_compile, gpu=gpu), kernels))
+        return list(pool.map(functools.partial(_compile, gpu=gpu), kernels, files or [""] * len(kernels)))
     finally:
         pool.shutdown(cancel_futures=True)
 
 
-def _compile(kernel: TritonKernel, gpu: GpuModel) -> Binary | None:
+def _compile(kernel: TritonKernel, file: str, gpu: GpuModel) -> Binary | None:
     request = {
         "source": kernel.source,
+        "file": file,
         "entry": ENTRY,
         "symbol": kernel.symbol,
         "parameters": kernel.parameters,

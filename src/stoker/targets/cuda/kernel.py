@@ -41,6 +41,5 @@ class TritonKernel(Kernel):
     """The most that a thread may start with."""
 
     @functools.cached_property
-    def symbol(self) -> str:
-        """Its name in the machine code, and so in a profiler."""
+    def symbol(self) -> str:  # type: ignore[override]
         return f"{self.kind}_{hashlib.sha256(repr(self).encode()).hexdigest()[:16]}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 
 from stoker.errors import UnsupportedError
 from stoker.ir.narrow import FLOAT8
@@ -104,6 +105,15 @@ class CudaTarget(Target):
         if LIBRARY in kernels:
             codes[LIBRARY] = KernelCode(0, abi.LIBRARY)
         return Compiled(tuple(binary.image for _, binary in usable), codes)
+
+    def listings(self, stems: Mapping[Kernel, Path]) -> Mapping[Kernel, Mapping[str, str]]:
+        kernels = [kernel for kernel in stems if isinstance(kernel, TritonKernel)]
+        # The drivers that compile PTX themselves are too old for the line information of inlined functions.
+        if self.model.ptx_version is None:
+            files = [f"{stems[kernel]}.py" for kernel in kernels]
+            self._binaries.update(zip(kernels, compile_kernels(kernels, self.model, files), strict=True))
+        images = zip(kernels, self.compile(kernels).images, strict=True)
+        return {kernel: {".py": kernel.source, ".ptx": image.ptx} for kernel, image in images}
 
     def bench(self, sizes: Mapping[Symbol, int]) -> Bench | None:
         return None if self.gpu is None else CudaBench(self.compile, self.gpu, sizes)

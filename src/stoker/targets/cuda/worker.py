@@ -25,9 +25,8 @@ from triton.experimental.gluon._runtime import GluonASTSource
 _IDLE_SECONDS = 60
 
 
-def define(source: str, entry: str, symbol: str) -> Any:
+def define(source: str, entry: str, filename: str) -> Any:
     """Run a kernel's source, and give its entry. Triton reads a function's text back, so it must look like a file."""
-    filename = f"<{symbol}>"
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
     namespace: dict[str, Any] = {"__name__": "generated"}
     exec(compile(source, filename, "exec"), namespace)
@@ -35,7 +34,8 @@ def define(source: str, entry: str, symbol: str) -> Any:
 
 
 def _compile(request: dict[str, Any]) -> dict[str, Any]:
-    function = define(request["source"], request["entry"], request["symbol"])
+    knobs.compilation.disable_line_info = not request["file"]
+    function = define(request["source"], request["entry"], request["file"] or f"<{request['symbol']}>")
     function.repr = lambda _: request["symbol"]
     types, multiples = zip(*request["parameters"], strict=True)
     attributes = {(at,): [["tt.divisibility", multiple]] for at, multiple in enumerate(multiples) if multiple > 1}
@@ -100,7 +100,7 @@ def _without_packed_additions(ptx: str) -> str:
 
 
 def _without_comments(ptx: str) -> str:
-    lines = (line.partition("//")[0].rstrip() for line in ptx.splitlines())
+    lines = (line if ".file" in line else line.partition("//")[0].rstrip() for line in ptx.splitlines())
     return "".join(f"{line}\n" for line in lines if line)
 
 

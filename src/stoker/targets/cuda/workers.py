@@ -24,11 +24,7 @@ class _Worker:
     def __init__(self) -> None:
         # Triton's switches, such as its interpreter's, are meant for the user's own kernels.
         environment = {name: value for name, value in os.environ.items() if not name.startswith("TRITON_")}
-        environment |= {
-            "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
-            "TRITON_DISABLE_LINE_INFO": "1",
-            "OPENBLAS_NUM_THREADS": "1",
-        }
+        environment |= {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the process)
         self._process = subprocess.Popen(
             # As a script, since `-m` would look for modules in the user's folder first.

@@ -74,9 +74,6 @@ from .refitter import OnnxParserRefitter, Refitter
 from .tensor import ITensor
 from .timing import ITimingCache
 
-# The release that scripts take this for. A late 10 has both the calls of 8.5 and calibration, which 11 dropped.
-__version__ = "10.13.0"
-
 __version__ = _runtime.__version__
 
 __all__ = [

@@ -12,10 +12,10 @@ from stoker.runtime.tensorrt import DataType, LayerType
 from .emitter import OPSET, Emitter, Operand, value_info
 from .lowering import LOWERINGS
 from .parsed_nodes import renamed, upgraded
-from .records import Facts, Layer, Network, NetworkError, Tensor
+from .records import Facts, LayerRecord, Network, NetworkError, TensorRecord
 
 # The names that tensors have in the graph being written.
-Scope = dict[Tensor, str]
+Scope = dict[TensorRecord, str]
 
 _PRECISIONS = {
     DataType.FLOAT: "fp32",
@@ -34,9 +34,9 @@ class Assembler:
     def __init__(
         self,
         network: Network,
-        layers: Sequence[Layer],
-        facts_of: Callable[[Tensor], Facts],
-        pins: Mapping[Layer, Mapping[str, str]] | None = None,
+        layers: Sequence[LayerRecord],
+        facts_of: Callable[[TensorRecord], Facts],
+        pins: Mapping[LayerRecord, Mapping[str, str]] | None = None,
     ) -> None:
         self.network = network
         self.facts_of = facts_of
@@ -51,14 +51,14 @@ class Assembler:
         self._owners = {tensor.name: tensor for tensor in (*tensors, *network.inputs, *network.outputs)}
         self._weights: Scope = {}
 
-    def claim(self, tensor: Tensor) -> str:
+    def claim(self, tensor: TensorRecord) -> str:
         """The tensor's own name the first time that it is written, and a variant of it afterwards."""
         if self._owners.get(tensor.name) is tensor:
             del self._owners[tensor.name]
             return tensor.name
         return self.emit.unique(tensor.name)
 
-    def name_of(self, tensor: Tensor, scope: Scope) -> str:
+    def name_of(self, tensor: TensorRecord, scope: Scope) -> str:
         if tensor in scope:
             return scope[tensor]
         if tensor.weights is None:
@@ -71,10 +71,10 @@ class Assembler:
             self.emit.initializers[self._weights[tensor]] = tensor.weights
         return self._weights[tensor]
 
-    def operand(self, tensor: Tensor, scope: Scope) -> Operand:
+    def operand(self, tensor: TensorRecord, scope: Scope) -> Operand:
         return Operand(self.name_of(tensor, scope), self.facts_of(tensor))
 
-    def write(self, layer: Layer, scope: Scope) -> None:
+    def write(self, layer: LayerRecord, scope: Scope) -> None:
         first = len(self.emit.nodes)
         self.emit.prefix = layer.name
         if layer.node is None:
@@ -93,7 +93,7 @@ class Assembler:
             if gives_result and layer.output_types.get(0) in _PRECISIONS:
                 node.metadata_props.add(key="stoker.output_type", value=_PRECISIONS[layer.output_types[0]])
 
-    def bind(self, tensors: Iterable[Tensor], results: Iterable[str], first_node: int, scope: Scope) -> None:
+    def bind(self, tensors: Iterable[TensorRecord], results: Iterable[str], first_node: int, scope: Scope) -> None:
         """Gives `results` the names of `tensors`, where the nodes from `first_node` on produce them."""
         nodes = self.emit.nodes[first_node:]
         produced = {name for node in nodes for name in node.output}
@@ -106,7 +106,7 @@ class Assembler:
                 nodes.append(onnx.helper.make_node("Identity", [str(result)], [scope[tensor]]))
         self.emit.nodes[first_node:] = [renamed(node, names) for node in nodes]
 
-    def _write_lowered(self, layer: Layer, scope: Scope) -> None:
+    def _write_lowered(self, layer: LayerRecord, scope: Scope) -> None:
         first = len(self.emit.nodes)
         operands = [tensor and self.operand(tensor, scope) for tensor in layer.inputs]
         settings = dict(layer.settings)
@@ -119,7 +119,7 @@ class Assembler:
             raise NetworkError(f"Layer '{layer.name}': {error}.") from error
         self.bind(layer.outputs, [results] if isinstance(results, str) else results, first, scope)
 
-    def _write_parsed(self, layer: Layer, original: onnx.NodeProto, scope: Scope) -> None:
+    def _write_parsed(self, layer: LayerRecord, original: onnx.NodeProto, scope: Scope) -> None:
         node = renamed(original, {name: self.name_of(tensor, scope) for name, tensor in layer.captures.items()})
         node.input[:] = [self.name_of(tensor, scope) if tensor else "" for tensor in layer.inputs]
         scope.update({tensor: self.claim(tensor) for tensor in layer.outputs})
@@ -132,7 +132,7 @@ class Assembler:
             operands = [self._describe(tensor, scope) for tensor in dict.fromkeys(layer.sources)]
             upgraded(self.emit, node, operands, self.network.opsets, self._opsets[""])
 
-    def _describe(self, tensor: Tensor, scope: Scope) -> onnx.ValueInfoProto:
+    def _describe(self, tensor: TensorRecord, scope: Scope) -> onnx.ValueInfoProto:
         name = self.name_of(tensor, scope)
         try:
             facts = self.facts_of(tensor)
@@ -140,7 +140,7 @@ class Assembler:
             return onnx.ValueInfoProto(name=name)
         return value_info(name, facts.dtype, facts.shape)
 
-    def declare(self, tensor: Tensor, scope: Scope) -> onnx.ValueInfoProto:
+    def declare(self, tensor: TensorRecord, scope: Scope) -> onnx.ValueInfoProto:
         """Makes the tensor an input of the graph being written."""
         facts = self.facts_of(tensor)
         scope[tensor] = self.claim(tensor)
@@ -160,5 +160,5 @@ class Assembler:
         return model
 
 
-def named_shape(tensor: Tensor, facts: Facts) -> list[int | str | None]:
+def named_shape(tensor: TensorRecord, facts: Facts) -> list[int | str | None]:
     return [tensor.dimension_names.get(axis) if size is None else size for axis, size in enumerate(facts.shape)]

@@ -9,20 +9,21 @@ from typing import Any
 
 import onnx_ir as ir
 
-from stoker.compiler.options import BuildOptions
+from stoker.compiler.options import BuildOptions, DlaRequest
 from stoker.compiler.pipeline import compile_source
 from stoker.errors import OptionError
 from stoker.onnx.trial import trial_import
-from stoker.runtime.tensorrt import BuilderFlag, ILogger, ProfilingVerbosity, TacticSource
+from stoker.runtime.tensorrt import BuilderFlag, DeviceType, ILogger, ProfilingVerbosity, TacticSource
 from stoker.runtime.tensorrt.description import HEADER_KEY
 from stoker.tune.cache import TimingCache
 
+from . import dla
 from .config import IBuilderConfig
 from .details import node_details
-from .dla import device_pins, dla_request
 from .export import to_model
 from .network import INetworkDefinition
 from .precision import precision_options
+from .records import LayerRecord
 from .refittable import REFIT_FLAGS, with_source
 from .relaying import Monitored
 from .settings import check_settings
@@ -41,7 +42,7 @@ def check_network(network: INetworkDefinition, config: IBuilderConfig, logger: I
 def build_plan(network: INetworkDefinition, config: IBuilderConfig, logger: ILogger) -> bytes:
     start = time.perf_counter()
     check_settings(network, config, logger)
-    model = to_model(network._network, device_pins(config) if dla_request(config) else None)
+    model = to_model(network._network, _device_pins(config) if _dla_request(config) else None)
     on_host = shape_inputs(network, config)
     notes = {
         "name": network.name,
@@ -55,7 +56,7 @@ def build_plan(network: INetworkDefinition, config: IBuilderConfig, logger: ILog
     }
     choices = {
         "shapes": profile_shapes(network, config),
-        "dla": dla_request(config),
+        "dla": _dla_request(config),
         "target": os.environ.get("STOKER_TARGET") or None,
         "workspace": config._workspace,
         "optimization_level": max(min(config.builder_optimization_level, _HIGHEST_LEVEL), 0),
@@ -67,6 +68,23 @@ def build_plan(network: INetworkDefinition, config: IBuilderConfig, logger: ILog
     plan = _compile(model, config, choices, notes)
     _log.info("Engine generation completed in %.3g seconds.", time.perf_counter() - start)
     return plan
+
+
+def _device_pins(config: IBuilderConfig) -> dict[LayerRecord, dict[str, str]]:
+    return {layer._layer: {"stoker.device": device.name} for layer, device in config._devices.items()}
+
+
+def _dla_request(config: IBuilderConfig) -> DlaRequest | None:
+    if DeviceType.DLA not in (config.default_device_type, *config._devices.values()):
+        return None
+    if not (config.get_flag(BuilderFlag.FP16) or config.get_flag(BuilderFlag.INT8)):
+        raise OptionError("the DLA cannot compute in FP32. Set BuilderFlag.FP16 or BuilderFlag.INT8.")
+    if config.DLA_core >= dla.CORES:
+        raise OptionError(
+            f"Cannot create DLA engine, {config.DLA_core} not available: {dla.board()} has cores 0 and 1."
+        )
+    fallback = config.get_flag(BuilderFlag.GPU_FALLBACK)
+    return DlaRequest(dla.board(), default_device=config.default_device_type.name, fallback=fallback, rewrite=False)
 
 
 def _compile(model: ir.Model, config: IBuilderConfig, choices: dict[str, Any], notes: dict[str, Any]) -> bytes:

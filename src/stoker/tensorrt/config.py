@@ -138,8 +138,10 @@ class IBuilderConfig(Flagged, Scoped):
         self._devices.pop(layer, None)
 
     def can_run_on_DLA(self, layer: ILayer) -> bool:
+        network = checked("layer", layer, ILayer)._network
+        precision = "int8" if self.get_flag(BuilderFlag.INT8) else "fp16"
         try:
-            return self._eligibility.holds(checked("layer", layer, ILayer)._network, layer._layer, self)
+            return self._eligibility.holds(network, layer._layer, precision, self._profiles)
         except StokerError as error:
             report_misuse(self._logger, "IBuilderConfig::canRunOnDLA", str(error))
             return False

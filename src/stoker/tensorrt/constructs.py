@@ -10,43 +10,45 @@ from stoker.runtime.tensorrt import LayerType, LoopOutput, TripLimit
 from .assembly import Assembler, Scope
 from .emitter import value_info
 from .lowering.shaping import BEFORE_THE_START
-from .records import Construct, Layer, NetworkError, Tensor, in_dependency_order
+from .records import Construct, LayerRecord, NetworkError, TensorRecord, in_dependency_order
 
 _ENTRIES = (LayerType.RECURRENCE, LayerType.ITERATOR, LayerType.CONDITIONAL_INPUT)
 _EXITS = (LayerType.LOOP_OUTPUT, LayerType.CONDITIONAL_OUTPUT)
 
 
-def steps_for(tensors: Iterable[Tensor]) -> list[Layer | Construct]:
+def steps_for(tensors: Iterable[TensorRecord]) -> list[LayerRecord | Construct]:
     """What must run to give the tensors, in order. A whole construct is one step, and the search ends at entries."""
     return in_dependency_order(_producers(tensors), lambda step: _producers(sources_of(step)))
 
 
-def _producers(tensors: Iterable[Tensor]) -> list[Layer | Construct]:
+def _producers(tensors: Iterable[TensorRecord]) -> list[LayerRecord | Construct]:
     layers = [tensor.producer for tensor in tensors if tensor.producer]
     return [layer.construct or layer for layer in layers if layer.kind not in _ENTRIES]
 
 
-def sources_of(step: Layer | Construct) -> list[Tensor]:
+def sources_of(step: LayerRecord | Construct) -> list[TensorRecord]:
     """What a step reads from outside itself."""
-    if isinstance(step, Layer):
+    if isinstance(step, LayerRecord):
         return step.sources
     body, inner = _body(step, _inner_results(step))
     read = [tensor for layer in step.boundaries for tensor in layer.sources]
     return [tensor for tensor in read + [t for each in body for t in sources_of(each)] if tensor not in inner]
 
 
-def _results_of(step: Layer | Construct) -> list[Tensor]:
-    return step.outputs if isinstance(step, Layer) else [layer.outputs[0] for layer in step.layers(*_EXITS)]
+def _results_of(step: LayerRecord | Construct) -> list[TensorRecord]:
+    return step.outputs if isinstance(step, LayerRecord) else [layer.outputs[0] for layer in step.layers(*_EXITS)]
 
 
-def _inner_results(construct: Construct) -> list[Tensor]:
+def _inner_results(construct: Construct) -> list[TensorRecord]:
     results = [layer.required_input(1) for layer in construct.layers(LayerType.RECURRENCE)]
     results += [tensor for layer in construct.layers(*_EXITS) for tensor in layer.sources]
     condition = trip_limit(construct, TripLimit.WHILE)
     return [*results, condition] if condition else results
 
 
-def _body(construct: Construct, results: Iterable[Tensor]) -> tuple[list[Layer | Construct], set[Tensor]]:
+def _body(
+    construct: Construct, results: Iterable[TensorRecord]
+) -> tuple[list[LayerRecord | Construct], set[TensorRecord]]:
     """The steps towards `results` that depend on the construct's entries, and the tensors that exist only inside."""
     inner = {layer.outputs[0] for layer in construct.layers(*_ENTRIES)}
     body = []
@@ -57,15 +59,15 @@ def _body(construct: Construct, results: Iterable[Tensor]) -> tuple[list[Layer |
     return body, inner
 
 
-def trip_limit(loop: Construct, kind: TripLimit) -> Tensor | None:
+def trip_limit(loop: Construct, kind: TripLimit) -> TensorRecord | None:
     return next(
         (layer.inputs[0] for layer in loop.layers(LayerType.TRIP_LIMIT) if layer.settings["kind"] is kind), None
     )
 
 
-def write_steps(assembler: Assembler, steps: Iterable[Layer | Construct], scope: Scope) -> None:
+def write_steps(assembler: Assembler, steps: Iterable[LayerRecord | Construct], scope: Scope) -> None:
     for step in steps:
-        if isinstance(step, Layer):
+        if isinstance(step, LayerRecord):
             assembler.write(step, scope)
             continue
         first = len(assembler.emit.nodes)
@@ -74,7 +76,7 @@ def write_steps(assembler: Assembler, steps: Iterable[Layer | Construct], scope:
         assembler.bind(_results_of(step), results, first, scope)
 
 
-def _compute(assembler: Assembler, construct: Construct, tensors: Sequence[Tensor], scope: Scope) -> list[str]:
+def _compute(assembler: Assembler, construct: Construct, tensors: Sequence[TensorRecord], scope: Scope) -> list[str]:
     """Writes the part of the body that gives `tensors`, given a scope that holds the entries."""
     scope = dict(scope)
     write_steps(assembler, _body(construct, tensors)[0], scope)
@@ -83,7 +85,7 @@ def _compute(assembler: Assembler, construct: Construct, tensors: Sequence[Tenso
     return [assembler.emit.op("Identity", assembler.name_of(tensor, scope)) for tensor in tensors]
 
 
-def _typed(assembler: Assembler, names: Sequence[str], tensors: Sequence[Tensor]) -> list[onnx.ValueInfoProto]:
+def _typed(assembler: Assembler, names: Sequence[str], tensors: Sequence[TensorRecord]) -> list[onnx.ValueInfoProto]:
     return [value_info(name, assembler.facts_of(each).dtype, None) for name, each in zip(names, tensors, strict=True)]
 
 
@@ -149,7 +151,7 @@ def _write_loop(assembler: Assembler, loop: Construct, scope: Scope) -> list[str
     ]
 
 
-def _item(assembler: Assembler, iterator: Layer, iteration: str, scope: Scope) -> str:
+def _item(assembler: Assembler, iterator: LayerRecord, iteration: str, scope: Scope) -> str:
     emit, axis = assembler.emit, iterator.settings["axis"]
     sequence = assembler.name_of(iterator.required_input(0), scope)
     if iterator.construct and trip_limit(iterator.construct, TripLimit.WHILE):
@@ -160,13 +162,13 @@ def _item(assembler: Assembler, iterator: Layer, iteration: str, scope: Scope) -
     return emit.op("Gather", sequence, iteration, axis=axis)
 
 
-def _last(layer: Layer, finals: Scope) -> str:
+def _last(layer: LayerRecord, finals: Scope) -> str:
     if layer.required_input(0) not in finals:
         raise NetworkError(f"Layer '{layer.name}' gives a LAST_VALUE, so its input must be a recurrence of its loop.")
     return finals[layer.required_input(0)]
 
 
-def _arranged(assembler: Assembler, layer: Layer, stack: str, scope: Scope) -> str:
+def _arranged(assembler: Assembler, layer: LayerRecord, stack: str, scope: Scope) -> str:
     """ONNX stacks along a new first axis, in order, and only as far as the loop ran."""
     emit, axis, length = assembler.emit, layer.settings["axis"], layer.input(1)
     first_axis = emit.constant([0])

@@ -16,10 +16,10 @@ from .constructs import steps_for, write_steps
 from .emitter import Operand, value_info
 from .inference import facts_of
 from .operators import DOMAIN
-from .records import Facts, Layer, Network, NetworkError, Tensor
+from .records import Facts, LayerRecord, Network, NetworkError, TensorRecord
 
 
-def to_model(network: Network, pins: Mapping[Layer, Mapping[str, str]] | None = None) -> ir.Model:
+def to_model(network: Network, pins: Mapping[LayerRecord, Mapping[str, str]] | None = None) -> ir.Model:
     """The layers that the outputs need. `pins` is further metadata for the nodes of a layer, such as its device."""
     _check_boundary(network)
     assertions = [layer for layer in network.layers if layer.kind is LayerType.ASSERTION]
@@ -59,7 +59,7 @@ def _check_boundary(network: Network) -> None:
             raise NetworkError(f"{count} of the network's inputs and outputs are named '{name}'. Rename all but one.")
 
 
-def _write_input(assembler: Assembler, tensor: Tensor, scope: Scope) -> onnx.ValueInfoProto:
+def _write_input(assembler: Assembler, tensor: TensorRecord, scope: Scope) -> onnx.ValueInfoProto:
     declared = assembler.declare(tensor, scope)
     facts = assembler.facts_of(tensor)
     if tensor.boundary_type is None or to_numpy_dtype(tensor.boundary_type) == facts.dtype:
@@ -69,11 +69,11 @@ def _write_input(assembler: Assembler, tensor: Tensor, scope: Scope) -> onnx.Val
     return value_info(declared.name, to_numpy_dtype(tensor.boundary_type), named_shape(tensor, facts))
 
 
-def _output_facts(network: Network, tensor: Tensor) -> Facts:
+def _output_facts(network: Network, tensor: TensorRecord) -> Facts:
     return tensor.declared if tensor.declared and not network.edited else facts_of(network, tensor)
 
 
-def _has_facts(network: Network, tensor: Tensor) -> bool:
+def _has_facts(network: Network, tensor: TensorRecord) -> bool:
     try:
         _output_facts(network, tensor)
     except NetworkError:
@@ -81,7 +81,7 @@ def _has_facts(network: Network, tensor: Tensor) -> bool:
     return True
 
 
-def _guard(assembler: Assembler, assertion: Layer, value: str, scope: Scope) -> str:
+def _guard(assembler: Assembler, assertion: LayerRecord, value: str, scope: Scope) -> str:
     """`value`, unless the assertion fails."""
     emit, condition = assembler.emit, assembler.operand(assertion.required_input(0), scope)
     emit.prefix, message = assertion.name, f"an assertion failed: {assertion.settings['message']}"

@@ -14,13 +14,13 @@ from stoker.runtime.tensorrt import Dims, LayerType, LoopOutput, TripLimit
 
 from .assembly import Assembler, Scope
 from .constructs import trip_limit
-from .records import Construct, Facts, Layer, Network, NetworkError, Tensor, in_dependency_order
+from .records import Construct, Facts, LayerRecord, Network, NetworkError, TensorRecord, in_dependency_order
 
 # Larger constants cannot be shapes or axes, so inference has no use for their values.
 _SMALL = 64
 
 
-def facts_of(network: Network, tensor: Tensor) -> Facts:
+def facts_of(network: Network, tensor: TensorRecord) -> Facts:
     if tensor not in network.facts:
         _infer_up_to(network, tensor)
     facts = network.facts[tensor]
@@ -29,8 +29,8 @@ def facts_of(network: Network, tensor: Tensor) -> Facts:
     return facts
 
 
-def _infer_up_to(network: Network, tensor: Tensor) -> None:
-    def pending(tensors: Sequence[Tensor]) -> list[Layer]:
+def _infer_up_to(network: Network, tensor: TensorRecord) -> None:
+    def pending(tensors: Sequence[TensorRecord]) -> list[LayerRecord]:
         for each in tensors:
             if each.producer is None and each not in network.facts:
                 network.facts[each] = _given(each)
@@ -49,20 +49,20 @@ def _infer_up_to(network: Network, tensor: Tensor) -> None:
                 network.facts[group[0].outputs[0]] = _across_boundary(network, group[0], group[0].construct)
 
 
-def _given(tensor: Tensor) -> Facts | None:
+def _given(tensor: TensorRecord) -> Facts | None:
     if tensor.declared and tensor.weights is not None and tensor.weights.size <= _SMALL:
         return replace(tensor.declared, constant=tensor.weights.numpy())
     return tensor.declared
 
 
-def _deciding_inputs(layer: Layer) -> list[Tensor]:
+def _deciding_inputs(layer: LayerRecord) -> list[TensorRecord]:
     if layer.kind is LayerType.LOOP_OUTPUT and layer.construct:
         count = trip_limit(layer.construct, TripLimit.COUNT)
         return [*layer.sources, count] if count else layer.sources
     return layer.sources[:1] if layer.kind is LayerType.RECURRENCE else layer.sources
 
 
-def _across_boundary(network: Network, layer: Layer, construct: Construct) -> Facts:
+def _across_boundary(network: Network, layer: LayerRecord, construct: Construct) -> Facts:
     source = facts_of(network, layer.required_input(0))
     shape, axis = list(source.shape), layer.settings.get("axis", 0)
     stacks = layer.kind is LayerType.LOOP_OUTPUT and layer.settings["kind"] is not LoopOutput.LAST_VALUE
@@ -83,10 +83,10 @@ def _across_boundary(network: Network, layer: Layer, construct: Construct) -> Fa
     return Facts(source.dtype, tuple(shape), None)
 
 
-def _infer_together(network: Network, layers: list[Layer]) -> None:
+def _infer_together(network: Network, layers: list[LayerRecord]) -> None:
     """Infers the outputs of layers whose other inputs are known, from a model of these layers alone."""
 
-    def shape_arithmetic(layer: Layer) -> list[Layer]:
+    def shape_arithmetic(layer: LayerRecord) -> list[LayerRecord]:
         # Small constants and shapes say more through the layers that make them than their own types and shapes do.
         small = [each for each in layer.sources if each.producer in wanted or _may_be_a_shape(network.facts.get(each))]
         producers = [each.producer for each in small if each.producer and each.producer.construct is None]
@@ -113,7 +113,7 @@ def _infer_together(network: Network, layers: list[Layer]) -> None:
     network.facts.update({tensor: found.get(scope[tensor]) or _as_declared(network, tensor) for tensor in results})
 
 
-def _as_declared(network: Network, tensor: Tensor) -> Facts | None:
+def _as_declared(network: Network, tensor: TensorRecord) -> Facts | None:
     """What a parsed model says of its output. Edits may have changed its sizes."""
     if tensor.declared and network.edited:
         return replace(tensor.declared, shape=(None,) * len(tensor.declared.shape))

@@ -13,7 +13,7 @@ from stoker.runtime.tensorrt.logger import report_misuse
 from stoker.runtime.tensorrt.memory import as_weights
 
 from .parsed_layers import describe
-from .records import Layer, Network, NetworkError
+from .records import LayerRecord, Network, NetworkError
 from .tensor import ITensor, checked, record_of, stored
 
 
@@ -28,7 +28,7 @@ class ILayer:
     name = stored("_layer", "name", str)
     metadata = stored("_layer", "metadata", str)
 
-    def __init__(self, network: Network, layer: Layer) -> None:
+    def __init__(self, network: Network, layer: LayerRecord) -> None:
         self._network = network
         self._layer = layer
 
@@ -190,7 +190,9 @@ def settings_for(kind: LayerType, given: dict[str, Any]) -> dict[str, Any]:
 def append_layer(network: Network, kind: LayerType, inputs: list[ITensor], outputs: int = 1, /, **settings: Any) -> Any:
     """The view of a new layer, or None if it cannot be added."""
     try:
-        layer = Layer(kind, "", [record_of(network, each) for each in inputs], settings=settings_for(kind, settings))
+        layer = LayerRecord(
+            kind, "", [record_of(network, each) for each in inputs], settings=settings_for(kind, settings)
+        )
     except NetworkError as error:
         report_misuse(network.logger, f"INetworkDefinition::add{kind.name.title().replace('_', '')}", error)
         return None

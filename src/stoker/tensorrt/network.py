@@ -12,7 +12,7 @@ from stoker.runtime.tensorrt.reporting import warn_idle
 
 from .adding import LayerAdder
 from .layer import ILayer
-from .records import Facts, Network, NetworkError, Tensor, weights_identity
+from .records import Facts, Network, NetworkError, TensorRecord, weights_identity
 from .tensor import ITensor, checked, record_of, sizes_of, stored
 
 
@@ -64,10 +64,10 @@ class INetworkDefinition(LayerAdder, Scoped):
         if not checked("name", name, str) or any(tensor.name == name for tensor in self._network.inputs):
             report_misuse(self._network.logger, "INetworkDefinition::addInput", f"the name '{name}' is empty or taken")
             return None
-        self._network.inputs.append(Tensor(name, declared=facts))
+        self._network.inputs.append(TensorRecord(name, declared=facts))
         return self.get_input(self.num_inputs - 1)
 
-    def _edit(self, call: str, tensor: ITensor, change: Callable[[Tensor], None]) -> bool:
+    def _edit(self, call: str, tensor: ITensor, change: Callable[[TensorRecord], None]) -> bool:
         try:
             change(record_of(self._network, tensor))
         except NetworkError as error:
@@ -82,7 +82,7 @@ class INetworkDefinition(LayerAdder, Scoped):
         self.unmark_output_for_shapes(tensor)
 
     def mark_output_for_shapes(self, tensor: ITensor) -> bool:
-        def mark(record: Tensor) -> None:
+        def mark(record: TensorRecord) -> None:
             if record in self._network.inputs:
                 raise NetworkError(f"'{record.name}' is an input. Pass it through add_identity() first")
             if record not in self._network.outputs:
@@ -91,13 +91,13 @@ class INetworkDefinition(LayerAdder, Scoped):
         return self._edit("markOutput", tensor, mark)
 
     def unmark_output_for_shapes(self, tensor: ITensor) -> bool:
-        def unmark(record: Tensor) -> None:
+        def unmark(record: TensorRecord) -> None:
             self._network.outputs = [each for each in self._network.outputs if each is not record]
 
         return self._edit("unmarkOutput", tensor, unmark)
 
     def remove_tensor(self, tensor: ITensor) -> None:
-        def remove(record: Tensor) -> None:
+        def remove(record: TensorRecord) -> None:
             if record in self._network.outputs or any(record in layer.sources for layer in self._network.layers):
                 raise NetworkError(f"'{record.name}' is still in use")
             self._network.inputs = [each for each in self._network.inputs if each is not record]

@@ -30,7 +30,7 @@ from .lowering.elementwise import ACTIVATION_DEFAULTS, ACTIVATIONS, BINARY_OPERA
 from .lowering.reductions import REDUCTIONS
 from .lowering.windows import ROUNDING
 from .plugin_layers import BUILT_IN
-from .records import Layer, Network, NetworkError
+from .records import LayerRecord, Network, NetworkError
 
 _ACTIVATIONS = {op_type: kind for kind, (op_type, _) in ACTIVATIONS.items()}
 _ACTIVATIONS |= {"Clip": ActivationType.CLIP, "Softplus": ActivationType.SOFTPLUS}
@@ -97,7 +97,7 @@ class Description:
 
 
 class _Node:
-    def __init__(self, network: Network, layer: Layer, node: onnx.NodeProto) -> None:
+    def __init__(self, network: Network, layer: LayerRecord, node: onnx.NodeProto) -> None:
         self._network = network
         self.layer = layer
         self.op_type = node.op_type
@@ -128,7 +128,7 @@ class _Node:
         return Description(settings, len(self.layer.inputs) if is_exact else None)
 
 
-def describe(network: Network, layer: Layer) -> Description:
+def describe(network: Network, layer: LayerRecord) -> Description:
     if layer.node is None or layer.kind not in _DESCRIBERS:
         return Description({})
     try:

@@ -26,7 +26,7 @@ from .network import INetworkDefinition
 from .parsed_layers import kind_of
 from .parsed_nodes import captured_names
 from .plugin_layers import creator_for, plugin_settings
-from .records import Facts, Layer, Network, NetworkError, Tensor
+from .records import Facts, LayerRecord, Network, NetworkError, TensorRecord
 from .tensor import ITensor, checked
 
 FilePath = str | os.PathLike[str]
@@ -270,37 +270,37 @@ def _fill(network: Network, model: ir.Model) -> None:
     graph = model.graph
     network.opsets.update(model.opset_imports)
     network.metadata.update(model.metadata_props)
-    tensors: dict[str | None, Tensor] = {}
+    tensors: dict[str | None, TensorRecord] = {}
     for name, value in graph.initializers.items():
         if (weights := value.const_value) is not None:
-            tensors[name] = Tensor(
+            tensors[name] = TensorRecord(
                 name, declared=Facts(weights.dtype.numpy(), tuple(weights.shape.numpy()), None), weights=weights
             )
     for value in graph.inputs:
         if value.name not in tensors:
-            tensors[value.name] = _as_declared(Tensor(value.name or ""), value)
+            tensors[value.name] = _as_declared(TensorRecord(value.name or ""), value)
             network.inputs.append(tensors[value.name])
     for node in graph:
         proto = ir.serde.serialize_node(node)
         inputs = [None if value is None else tensors[value.name] for value in node.inputs]
         captures = {name: tensors[name] for name in captured_names(proto) if name in tensors}
         names = [name for name in proto.output if name]
-        layer = Layer(kind_of(node.op_type), node.name or "", inputs, node=proto, captures=captures)
+        layer = LayerRecord(kind_of(node.op_type), node.name or "", inputs, node=proto, captures=captures)
         if _PLUGIN in node.meta:
-            layer = Layer(LayerType.PLUGIN_V3, layer.name, inputs, settings=node.meta[_PLUGIN])
+            layer = LayerRecord(LayerType.PLUGIN_V3, layer.name, inputs, settings=node.meta[_PLUGIN])
         for tensor, name in zip(network.append(layer, len(names)).outputs, names, strict=True):
             tensor.name, tensors[name] = name, tensor
     for value in graph.outputs:
         tensor = tensors[value.name]
         if tensor in network.inputs:
             # TensorRT's API tells inputs and outputs apart by name.
-            (tensor,) = network.append(Layer(LayerType.IDENTITY, "", [tensor], node=_IDENTITY)).outputs
+            (tensor,) = network.append(LayerRecord(LayerType.IDENTITY, "", [tensor], node=_IDENTITY)).outputs
             tensor.name = f"{value.name}_output"
         if tensor not in network.outputs:
             network.outputs.append(_as_declared(tensor, value) if tensor.producer else tensor)
 
 
-def _as_declared(tensor: Tensor, value: ir.Value) -> Tensor:
+def _as_declared(tensor: TensorRecord, value: ir.Value) -> TensorRecord:
     tensor.declared = _declared(value)
     sizes = enumerate(value.shape or ())
     tensor.dimension_names = {

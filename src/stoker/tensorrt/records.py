@@ -20,9 +20,9 @@ class NetworkError(ModelError):
 
 
 @dataclass(eq=False)
-class Tensor:
+class TensorRecord:
     name: str
-    producer: Layer | None = field(default=None, repr=False)
+    producer: LayerRecord | None = field(default=None, repr=False)
     declared: Facts | None = None  # For inputs, initializers and a parsed model's outputs.
     weights: ir.TensorProtocol | None = None
     dimension_names: dict[int, str] = field(default_factory=dict)
@@ -33,32 +33,34 @@ class Tensor:
 
 
 @dataclass(eq=False)
-class Layer:
+class LayerRecord:
     """A parsed ONNX `node`, or else a layer of TensorRT's own, which its `kind` and `settings` define."""
 
     kind: LayerType
     name: str
-    inputs: list[Tensor | None]
-    outputs: list[Tensor] = field(default_factory=list)
+    inputs: list[TensorRecord | None]
+    outputs: list[TensorRecord] = field(default_factory=list)
     settings: dict[str, Any] = field(default_factory=dict)
     node: onnx.NodeProto | None = None
-    captures: dict[str, Tensor] = field(default_factory=dict)  # What the node's subgraphs read, by its name there.
+    captures: dict[str, TensorRecord] = field(
+        default_factory=dict
+    )  # What the node's subgraphs read, by its name there.
     construct: Construct | None = field(default=None, repr=False)
     precision: DataType | None = None
     output_types: dict[int, DataType] = field(default_factory=dict)
     metadata: str = ""
 
-    def input(self, index: int) -> Tensor | None:
+    def input(self, index: int) -> TensorRecord | None:
         return self.inputs[index] if 0 <= index < len(self.inputs) else None
 
-    def required_input(self, index: int) -> Tensor:
+    def required_input(self, index: int) -> TensorRecord:
         tensor = self.input(index)
         if tensor is None:
             raise NetworkError(f"Layer '{self.name}' lacks input {index}. Give it one with set_input({index}, tensor).")
         return tensor
 
     @property
-    def sources(self) -> list[Tensor]:
+    def sources(self) -> list[TensorRecord]:
         return [tensor for tensor in self.inputs if tensor is not None] + list(self.captures.values())
 
 
@@ -68,9 +70,9 @@ class Construct:
 
     name: str
     is_loop: bool
-    boundaries: list[Layer] = field(default_factory=list)
+    boundaries: list[LayerRecord] = field(default_factory=list)
 
-    def layers(self, *kinds: LayerType) -> list[Layer]:
+    def layers(self, *kinds: LayerType) -> list[LayerRecord]:
         return [layer for layer in self.boundaries if layer.kind in kinds]
 
 
@@ -79,26 +81,26 @@ class Network:
     logger: ILogger
     name: str = "Unnamed Network 0"
     strongly_typed: bool = False
-    inputs: list[Tensor] = field(default_factory=list)
-    outputs: list[Tensor] = field(default_factory=list)
-    layers: list[Layer] = field(default_factory=list)
+    inputs: list[TensorRecord] = field(default_factory=list)
+    outputs: list[TensorRecord] = field(default_factory=list)
+    layers: list[LayerRecord] = field(default_factory=list)
     opsets: dict[str, int] = field(default_factory=dict)  # Those of the parsed nodes.
     metadata: dict[str, str] = field(default_factory=dict)
     weight_names: dict[tuple[int, int], str] = field(default_factory=dict)  # By `weights_identity`.
-    facts: dict[Tensor, Facts | None] = field(default_factory=dict)  # A cache; producers precede their consumers.
+    facts: dict[TensorRecord, Facts | None] = field(default_factory=dict)  # A cache; producers precede their consumers.
     edited: bool = False  # Whether what the parsed model declared about its outputs may no longer hold.
     revision: int = 0
 
-    def append(self, layer: Layer, output_count: int = 1) -> Layer:
+    def append(self, layer: LayerRecord, output_count: int = 1) -> LayerRecord:
         """Adds a layer, naming it and its outputs as TensorRT does where they have no names."""
         title = layer.kind.name.title().replace("_", " ")
         layer.name = layer.name or f"(Unnamed Layer* {len(self.layers)}) [{title}]"
         suffixes = [""] if output_count == 1 else [f"_{index + 1}" for index in range(output_count)]
-        layer.outputs = [Tensor(f"{layer.name}_output{suffix}", layer) for suffix in suffixes]
+        layer.outputs = [TensorRecord(f"{layer.name}_output{suffix}", layer) for suffix in suffixes]
         self.layers.append(layer)
         return layer
 
-    def changed(self, tensors: Iterable[Tensor]) -> None:
+    def changed(self, tensors: Iterable[TensorRecord]) -> None:
         """Forgets what was known of these tensors, and of all that is computed from them."""
         self.edited = True
         self.revision += 1
@@ -117,7 +119,7 @@ def weights_identity(values: NDArray[Any]) -> tuple[int, int]:
     return values.ctypes.data, values.size
 
 
-Step = TypeVar("Step", bound="Layer | Construct")
+Step = TypeVar("Step", bound="LayerRecord | Construct")
 
 
 def in_dependency_order(roots: Iterable[Step], needs: Callable[[Step], Iterable[Step]]) -> list[Step]:

@@ -12,7 +12,7 @@ from stoker.runtime.tensorrt.dtypes import nearest_type
 from stoker.runtime.tensorrt.logger import report_misuse
 
 from .inference import facts_of
-from .records import Facts, Layer, Network, NetworkError, Tensor
+from .records import Facts, LayerRecord, Network, NetworkError, TensorRecord
 
 # The inputs of each kind of layer whose values decide a shape.
 _SHAPE_INPUTS = {
@@ -53,7 +53,7 @@ class ITensor:
     location = stored("_tensor", "location")
     broadcast_across_batch = False
 
-    def __init__(self, network: Network, tensor: Tensor) -> None:
+    def __init__(self, network: Network, tensor: TensorRecord) -> None:
         self._network = network
         self._tensor = tensor
 
@@ -157,12 +157,12 @@ class ITensor:
         return self.is_network_output or not self.is_shape_tensor
 
 
-def _shape_inputs_of(layer: Layer) -> Iterable[int]:
+def _shape_inputs_of(layer: LayerRecord) -> Iterable[int]:
     of_plugin = range(len(layer.inputs) - layer.settings.get("shape_input_count", 0), len(layer.inputs))
     return _SHAPE_INPUTS.get(layer.kind, of_plugin)
 
 
-def record_of(network: Network, tensor: ITensor) -> Tensor:
+def record_of(network: Network, tensor: ITensor) -> TensorRecord:
     checked("A tensor", tensor, ITensor)
     if tensor._network is not network:
         raise NetworkError(f"tensor '{tensor.name}' belongs to another network")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from stoker import runtime
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     import onnx
 
     from stoker.compiler.options import BuildOptions, Metric, Shapes
+    from stoker.files.overwriting import File
     from stoker.quantize.samples import Samples
     from stoker.verification.report import Report
 
@@ -124,13 +126,22 @@ def verify(
         save_fault: Where to save the faulty layer as a model of its own.
     """
     from stoker.compiler.options import check_tolerance
-    from stoker.onnx.reading import read_model
+    from stoker.files.overwriting import check_outputs
+    from stoker.files.tensors import files_of_samples
+    from stoker.onnx.reading import model_files, read_model
     from stoker.onnx.writing import to_proto
     from stoker.verification.verifying import verify_engine
 
     check_tolerance(tolerance)
     if inputs is None and not isinstance(options.get("calibration"), Iterator):
         inputs = options.get("calibration")
+    read = chain(
+        model_files(model),
+        files_of_samples(inputs),
+        files_of_samples(options.get("calibration")),
+        [engine] if isinstance(engine, str | os.PathLike) else [],
+    )
+    check_outputs([*files_written(options), *fault_files(save_fault)], read)
     if not isinstance(engine, Engine):
         engine = build(model, **options) if engine is None else load(engine, **options)
     return verify_engine(to_proto(read_model(model)), engine, inputs, tolerance, save_fault)
@@ -159,10 +170,33 @@ def register_operator(
     define_operator(name, domain, body, callback, shapes)
 
 
+def files_written(options: Mapping[str, Any]) -> list[tuple[str, File]]:
+    """The files that a build with these options may write, each with its option."""
+    named = ((name, options.get(name)) for name in ("calibration_cache", "timing_cache", "save_quantized"))
+    return [
+        (f"{name} (--{name.replace('_', '-')})", path) for name, path in named if isinstance(path, str | os.PathLike)
+    ]
+
+
+def fault_files(path: File | None) -> list[tuple[str, File]]:
+    """The files that `verify` may write for `save_fault`."""
+    if path is None:
+        return []
+    return [("save_fault (--save-fault)", each) for each in (path, f"{os.path.splitext(path)[0]}.inputs.npz")]
+
+
 def build_with(model: Any, options: BuildOptions) -> Engine:
     from stoker.compiler.pipeline import compile_source
+    from stoker.files.overwriting import check_outputs
+    from stoker.files.tensors import files_of_samples
+    from stoker.onnx.reading import model_files, read_model
 
-    file, settings = compile_source(model, options), Settings(options.device, options.threads)
+    source = read_model(model)
+    inputs = [*model_files(source), *files_of_samples(options.calibration)]
+    outputs = files_written(vars(options))
+    check_outputs(outputs, inputs)
+    file, settings = compile_source(source, options), Settings(options.device, options.threads)
+    file.sources = tuple(map(os.path.abspath, [*inputs, *(path for _, path in outputs)]))
     try:
         return runtime.load(file, settings)
     except NoCodeError:

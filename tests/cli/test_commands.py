@@ -28,6 +28,12 @@ def test_run_prints_the_outputs_of_the_given_input(model):
     np.testing.assert_allclose(output["first"], np.maximum(TABLE[[3, 10]] @ WEIGHTS, 0).ravel()[:6], atol=1e-5)
 
 
+def test_the_table_of_commands_has_whole_summaries():
+    out = command("--help").out
+    assert "..." not in out.partition("Commands:")[2]
+    assert "such as tritonclient." in " ".join(out.split())
+
+
 def test_run_makes_up_ids_that_fit_their_table_and_says_so(model):
     status, out, err = command("run", model)
     assert status == 0

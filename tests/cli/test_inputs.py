@@ -1,17 +1,25 @@
 """Inputs as people have them: pictures, and tensors in every usual file."""
 
 import json
+import struct
+import zlib
+from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
+import tifffile
 from PIL import Image
 
+from stoker.files.fitting import Fitting
+from stoker.files.tensors import read_inputs, sample_files
+from stoker.runtime import InputError, TensorInfo
 from tests import cases
 from tests.support.command import command
 from tests.support.onnx_models import floats, parse, reference
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (20, 28, 3), np.uint8)
+DEEP = np.random.default_rng(0).integers(0, 65536, (5, 7, 4), np.uint16)
 
 
 @pytest.fixture(autouse=True)
@@ -76,6 +84,63 @@ def test_grey_palette_deep_and_rotated_pictures():
     for name in ("grey.png", "palette.png", "deep.png", "turned.png"):
         np.testing.assert_array_equal(seen("uint8[H,W,3]", "--input", name)[0], np.dstack([grey] * 3))
     np.testing.assert_array_equal(seen("uint8[N,1,H,W]", "--input", "grey.png")[0][0, 0], grey)
+
+
+def save_deep_png(path, pixels):
+    """Pillow writes no 16-bit colour. Each row here is filtered by its difference from the one above."""
+    height, width, channels = pixels.shape
+    rows = pixels.astype(">u2").reshape(height, -1).view(np.uint8)
+    data = np.insert(np.diff(rows, axis=0, prepend=np.uint8(0)), 0, 2, axis=1).tobytes()
+    header = struct.pack(">IIBBxxx", width, height, 16, {1: 0, 2: 4, 3: 2, 4: 6}[channels])
+    with open(path, "wb") as file:
+        file.write(b"\x89PNG\r\n\x1a\n")
+        for chunk in (b"IHDR" + header, b"IDAT" + zlib.compress(data), b"IEND"):
+            file.write(struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)))
+
+
+def fitted(path, dtype, *shape, **fitting):
+    return read_inputs(Path(path), [TensorInfo("x", np.dtype(dtype), shape)], Fitting(**fitting))["x"]
+
+
+@pytest.mark.parametrize("order", [[0], [0, 3], [0, 1, 2], [0, 1, 2, 3]])
+def test_a_16_bit_png_keeps_its_low_byte(order):
+    save_deep_png("deep.png", DEEP[..., order])
+    colours = DEEP[..., [0, 0, 0] if len(order) < 3 else [0, 1, 2]]
+    alpha = DEEP[..., 3] if 3 in order else np.full((5, 7), 65535)
+    np.testing.assert_array_equal(fitted("deep.png", "uint16", "H", "W", 4), np.dstack([colours, alpha]))
+    np.testing.assert_allclose(fitted("deep.png", "float32", "H", "W", 3), colours / 65535, rtol=1e-7)
+    np.testing.assert_array_equal(fitted("deep.png", "uint8", "H", "W", 3), colours >> 8)
+    grey = fitted("deep.png", "float32", "H", "W", pixel_range=65535)
+    np.testing.assert_allclose(grey, colours @ [0.299, 0.587, 0.114], atol=0.51)
+    with pytest.raises(InputError, match="do not fit"):
+        fitted("deep.png", "int16", "H", "W", 3)
+
+
+def test_a_16_bit_picture_is_resized_in_16_bits():
+    save_deep_png("deep.png", np.full((4, 8, 3), [3000, 3001, 7]))
+    assert (fitted("deep.png", "uint16", 2, 2, 3) == [3000, 3001, 7]).all()
+    assert fitted("deep.png", "int32", 4, 4, 3, letterbox=True)[:, 0, 0].tolist() == [114 * 257, 3000, 3000, 114 * 257]
+
+
+@pytest.mark.parametrize("options", [{}, {"byteorder": ">"}, {"compression": "zlib", "predictor": True}])
+def test_a_tiff_keeps_every_bit(options):
+    for pixels in (DEEP[..., 0], DEEP[..., :3], DEEP[..., 0].astype(np.int16), DEEP[..., 0] * np.int32([-999])):
+        tifffile.imwrite("deep.tif", pixels, **options)
+        np.testing.assert_array_equal(fitted("deep.tif", "int32", "H", "W", pixels.size // 35).squeeze(), pixels)
+    tifffile.imwrite("measured.tiff", floats(5, 7))
+    np.testing.assert_array_equal(fitted("measured.tiff", "float32", "H", "W"), floats(5, 7))
+    tifffile.imwrite("planes.tif", DEEP.T[:3], photometric="rgb", planarconfig="separate", **options)
+    with pytest.raises(InputError, match="interleaved"):
+        fitted("planes.tif", "uint16", "H", "W", 3)
+
+
+def test_samples_are_found_through_linked_folders_once(tmp_path):
+    for name in ("samples/a.npy", "elsewhere/b.npy", "beside.npy"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    for link, target in (("more", "elsewhere"), ("same", "elsewhere"), (".hidden", "elsewhere"), ("up", ".")):
+        (tmp_path / "samples" / link).symlink_to(tmp_path / target)
+    assert sample_files(Path("samples")) == [Path("samples/a.npy"), Path("samples/more/b.npy")]
 
 
 @pytest.mark.parametrize("name", ["x.npz", "x.pb", "x.json", "wide.json", "x.bin", "x=x.npz", "x=both.npz"])

@@ -60,19 +60,31 @@ def test_external_weights_are_read(external):
     assert_same(build(external).run(FEED), reference(dense())(FEED))
 
 
-def test_an_address_fetches_the_weights_too_and_follows_the_links_of_the_cache(external, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("place", "meant"),
+    [
+        ("owner/repo", ("model", None)),
+        ("models/owner/repo@v1", ("model", "v1")),
+        ("owner/repo@refs/pr/3", ("model", "refs/pr/3")),
+        ("owner/repo@my%2Fbranch", ("model", "my/branch")),
+        ("spaces/owner/repo", ("space", None)),
+    ],
+)
+def test_an_address_fetches_the_weights_too_and_follows_the_links_of_the_cache(
+    external, tmp_path, monkeypatch, place, meant
+):
     blobs, snapshot = tmp_path / "blobs", tmp_path / "snapshots" / "main"
     shutil.move(external.parent, blobs)
 
-    def download(repository, name, revision):
-        assert (repository, revision) == ("owner/repo", None)
+    def download(repository, name, repo_type, revision):
+        assert (repository, name[:5], repo_type, revision) == ("owner/repo", "onnx/", *meant)
         link = snapshot / name
         link.parent.mkdir(parents=True, exist_ok=True)
         link.symlink_to(f"../../../blobs/{link.name}")
         return str(link)
 
     monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
-    assert_same(build("hf://owner/repo/onnx/model.onnx").run(FEED), reference(dense())(FEED))
+    assert_same(build(f"hf://{place}/onnx/model.onnx").run(FEED), reference(dense())(FEED))
 
 
 @pytest.mark.parametrize("way", ["parent", "absolute", "link"])

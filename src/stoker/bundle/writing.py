@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from string import Template
 
@@ -11,23 +11,26 @@ import numpy as np
 
 from stoker import runtime
 from stoker.bundle.expectations import expectations
-from stoker.errors import OptionError, UnsupportedError
+from stoker.errors import UnsupportedError
+from stoker.files.overwriting import File, OutputFolder
 from stoker.ir.dtypes import Array
 from stoker.ir.primitives import HostCall
 from stoker.plan.graph_format import read_model
 from stoker.runtime import Engine
-from stoker.runtime.engine_file import save_atomically
-from stoker.runtime.selftest import Stored, pack
+from stoker.runtime.engine_file import is_same_file
+from stoker.runtime.selftest import pack
 
 _HERE = Path(__file__).parent
+_STORED = "selftest.npz"
 
 
 def write_bundle(
     engine: Engine,
-    name: str,
+    engine_path: Path,
     folder: Path,
     inputs: Mapping[str, Array] | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
+    input_files: Iterable[File] = (),
 ) -> list[Path]:
     """Returns the files, the engine first. The self-test uses `inputs`, or else made-up ones of `shapes`."""
     model = read_model(engine.file)
@@ -37,31 +40,27 @@ def write_bundle(
                 f"the engine calls the Python function '{node.primitive.name}', which a bundle cannot hold.\n"
                 "  Define that operator in terms of ONNX's own, and build again."
             )
-    contents = dict(_contents(engine, f"{name}.engine", expectations(engine, model, inputs, shapes or {})))
-    try:
-        for parent in {(folder / path).parent for path in contents}:
-            parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise OptionError(f"cannot make the folder '{error.filename}': {error.strerror}. Give -o another.") from None
-    engine.save(folder / f"{name}.engine")
-    for path, content in contents.items():
-        save_atomically(folder / path, [content])
-    return [folder / path for path in [Path(f"{name}.engine"), *contents]]
-
-
-def _contents(engine: Engine, engine_name: str, stored: Stored) -> Iterator[tuple[Path, bytes]]:
-    source = Path(runtime.__file__).parent
-    for path in sorted(source.rglob("*.py")):
-        yield "stoker_runtime" / path.relative_to(source), path.read_bytes()
-    for path in sorted((_HERE / "c").iterdir()):
-        yield path.relative_to(_HERE), path.read_bytes()
+    name, copied = f"{engine_path.stem}.engine", dict(_copied())
+    scripts = {path.stem: Template(path.read_text()) for path in sorted((_HERE / "scripts").glob("*.in"))}
+    others = [*copied, *scripts, _STORED]
+    names = others if is_same_file(folder / name, engine_path) else [name, *others]
+    output = OutputFolder(folder, names, [engine_path, *input_files], marks=("stoker_runtime/engine.py", _STORED))
+    stored, data = expectations(engine, model, inputs, shapes or {}), io.BytesIO()
+    np.savez_compressed(data, **pack(stored))
     values = {
-        "engine": ascii(engine_name),
-        "shapes": ascii({name: array.shape for name, array in stored.inputs.items()}),
+        "engine": ascii(name),
+        "shapes": ascii({key: array.shape for key, array in stored.inputs.items()}),
         "targets": ", ".join(f"{target.name} ({target.device})" for target in engine.file.directory.targets),
     }
-    for path in sorted((_HERE / "scripts").glob("*.in")):
-        yield Path(path.stem), Template(path.read_text()).substitute(values).encode()
-    data = io.BytesIO()
-    np.savez_compressed(data, **pack(stored))
-    yield Path("selftest.npz"), data.getvalue()
+    contents = {script: template.substitute(values).encode() for script, template in scripts.items()}
+    contents |= {name: engine.serialize()} if name in names else {}
+    output.write({**copied, **contents, _STORED: data.getvalue()})
+    return [folder / each for each in (name, *others)]
+
+
+def _copied() -> Iterator[tuple[str, bytes]]:
+    source = Path(runtime.__file__).parent
+    for path in sorted(source.rglob("*.py")):
+        yield f"stoker_runtime/{path.relative_to(source)}", path.read_bytes()
+    for path in sorted((_HERE / "c").iterdir()):
+        yield f"c/{path.name}", path.read_bytes()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Sequence
 from typing import Annotated
@@ -15,7 +16,8 @@ from stoker.cli.console import logging_to_console, plain
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 for command in (run.run, build.build, check.check, verify.verify, inspect.inspect, dla.dla, bundle.bundle, serve.serve):
-    app.command()(command)
+    # Left to itself, the table of commands would cut each summary off at the end of its line.
+    app.command(short_help=re.split(r"(?<=\.)\s", command.__doc__ or "")[0])(command)
 
 
 def _print_version(wanted: bool) -> None:

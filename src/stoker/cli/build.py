@@ -9,7 +9,7 @@ import typer
 
 from stoker.cli import options
 from stoker.cli.console import say, say_json
-from stoker.cli.engines import build_engine
+from stoker.cli.engines import build_engine, files_of
 from stoker.cli.groups import builds
 from stoker.cli.saving import check_writable
 from stoker.runtime.host import describe_bytes
@@ -39,8 +39,7 @@ def build(
     Example: stoker build model.onnx -o model.engine --precision fp16
     """
     path = output or Path(f"{Path(model).stem}.engine")
-    check_writable("-o", path, model)
-    check_writable("--save-quantized", save_quantized, model, path)
+    check_writable([("--save-quantized", save_quantized), ("-o", path)], files_of(model), settings)
     engine = build_engine(model, **settings, target=target, save_quantized=save_quantized, tolerance=tolerance)
     engine.save(path)
     size = engine.file.size

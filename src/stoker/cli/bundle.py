@@ -10,7 +10,7 @@ import typer
 from stoker.cli import options
 from stoker.cli.console import note, say, say_json
 from stoker.cli.groups import takes_pictures
-from stoker.cli.inputs import gather_inputs
+from stoker.cli.inputs import gather_inputs, input_files
 from stoker.files.fitting import Fitting
 from stoker.runtime import Engine, Settings
 from stoker.runtime.engine_file import EngineFile
@@ -42,7 +42,7 @@ def bundle(
     if any(extents and isinstance(extents[0], tuple) for extents in shapes.values()):
         raise typer.BadParameter("the self-test takes one shape for an input, not a range.", param_hint="--shape")
     inputs = gather_inputs(engine, input, shapes, fitting) if input else None
-    engine_path, *others = write_bundle(engine, path.stem, folder, inputs, shapes)
+    engine_path, *others = write_bundle(engine, path, folder, inputs, shapes, input_files(input))
     size, targets = sum(file.stat().st_size for file in others), engine.file.directory.targets
     if any(target.machine == "aarch64" for target in targets):
         note(_UNTRIED)

@@ -1,5 +1,6 @@
 """`stoker dla`: placement on a Jetson's DLA, with reasons, and export."""
 
+from itertools import chain
 from pathlib import Path
 from typing import Annotated
 
@@ -7,10 +8,12 @@ import typer
 
 from stoker.cli import options
 from stoker.cli.console import say, say_json
+from stoker.cli.engines import files_of
 from stoker.cli.groups import takes_pictures
 from stoker.cli.saving import check_writable, save_text
-from stoker.errors import OptionError
 from stoker.files.fitting import Fitting, SampleFolder
+from stoker.files.overwriting import check_outputs
+from stoker.files.tensors import files_of_samples
 from stoker.report.page import render
 from stoker.report.pages import dla_page
 
@@ -40,8 +43,15 @@ def dla(
     import stoker.dla
     from stoker.compiler.options import BuildOptions
     from stoker.compiler.pipeline import calibrate_for_dla
+    from stoker.dla.exporting import export_files, export_folder
 
-    check_writable("--html", html, model)
+    check_writable(
+        [("--html", html)], files_of(model), {"calibration": calibration, "calibration_cache": calibration_cache}
+    )
+    if export is not None:
+        exported = [("--export", export / name) for name in export_files(precision.lower())]
+        check_outputs([("--calibration-cache", calibration_cache), ("--html", html), *exported], ())
+        export_folder(export, precision.lower(), chain(files_of(model), files_of_samples(calibration)))
     plan = stoker.dla.plan(
         model,
         target=target,
@@ -51,8 +61,6 @@ def dla(
         devices=options.parse_pins(place, "--place"),
         rewrite=rewrite,
     )
-    if export is not None and (export / "model.onnx").resolve() == Path(model).resolve():
-        raise OptionError(f"exporting to '{export}' would overwrite the model itself. Choose another directory.")
     ranges = None
     if export is not None and plan.target.precision == "int8":
         samples = calibration and SampleFolder(calibration, fitting)

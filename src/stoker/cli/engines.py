@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,17 @@ def is_engine(source: str) -> bool:
             return file.read(len(MAGIC)) == MAGIC
     except OSError:
         return Path(source).suffix.lower() in _ENGINE_SUFFIXES
+
+
+def files_of(*sources: str | None) -> Iterator[Path]:
+    """The files that models or engines are read from."""
+    for source in filter(None, sources):
+        if os.path.isfile(source) and is_engine(source):
+            yield Path(source)
+        else:
+            from stoker.onnx.reading import model_files  # An engine runs without the compiler's packages.
+
+            yield from model_files(source)
 
 
 def target_of(engine: stoker.Engine) -> dict[str, Any]:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,13 @@ def gather_inputs(
     listed = ", ".join(f"{name} {array.dtype.name}{list(array.shape)}" for name, array in inputs.items())
     note(f"No --input was given, so these inputs are made up, with sizes picked for any free axes: {listed}")
     return inputs
+
+
+def input_files(options: Sequence[str] | None) -> Iterator[str]:
+    """What each `--input` may name. Before there is an engine, it is not known which equals sign ends the name."""
+    for option in options or ():
+        parts = option.split("=")
+        yield from (os.path.expanduser("=".join(parts[start:])) for start in range(len(parts)))
 
 
 def _named_file(engine: Engine, option: str) -> tuple[str | None, str]:

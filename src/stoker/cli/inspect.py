@@ -14,7 +14,7 @@ from stoker.cli import options
 from stoker.cli.console import say, say_json, say_table
 from stoker.cli.engines import target_of
 from stoker.cli.groups import takes_pictures
-from stoker.cli.inputs import gather_inputs
+from stoker.cli.inputs import gather_inputs, input_files
 from stoker.cli.saving import check_writable, save_text
 from stoker.files.fitting import Fitting
 from stoker.report import pages
@@ -41,8 +41,7 @@ def inspect(
 
     Example: stoker inspect model.engine --profile --html report.html
     """
-    check_writable("--html", html, path)
-    check_writable("--trace", trace, path, html)
+    check_writable([("--html", html), ("--trace", trace)], [path, *input_files(inputs)])
     engine = None
     if profile or trace:
         engine = stoker.load(path, device=device, threads=threads)

@@ -6,6 +6,7 @@ import math
 import statistics
 import time
 from collections.abc import Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,9 +16,9 @@ import typer
 from stoker import Engine
 from stoker.cli import options
 from stoker.cli.console import say, say_json
-from stoker.cli.engines import open_engine
+from stoker.cli.engines import files_of, open_engine
 from stoker.cli.groups import builds
-from stoker.cli.inputs import gather_inputs
+from stoker.cli.inputs import gather_inputs, input_files
 from stoker.cli.saving import check_writable, save_arrays
 from stoker.files.fitting import Fitting
 
@@ -39,7 +40,7 @@ def run(
 
     Example: stoker run model.onnx --input photo.jpg --output results.npz
     """
-    check_writable("--output", output, source)
+    check_writable([("--output", output)], chain(files_of(source), input_files(inputs)), settings)
     shapes = settings["shapes"]
     engine = open_engine(source, **settings)
     feed = gather_inputs(engine, inputs, shapes, fitting)

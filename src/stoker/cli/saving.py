@@ -4,25 +4,33 @@ from __future__ import annotations
 
 import io
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from stoker import OptionError
+from stoker.api import files_written
 from stoker.cli.console import note
+from stoker.files.overwriting import File, check_outputs
+from stoker.files.tensors import files_of_samples
 from stoker.runtime.engine_file import save_atomically
 
 
-def check_writable(flag: str, path: Path | None, *sources: str | Path | None) -> None:
-    """Refuse, before the work is done, a path that cannot be written or that is one of the command's other files."""
-    if path is None:
-        return
-    if any(source is not None and path.resolve() == Path(source).resolve() for source in sources):
-        raise OptionError(f"{flag} would overwrite '{path}'. Give it a path of its own.")
-    if path.is_dir() or not path.parent.is_dir():
-        raise OptionError(f"cannot write '{path}'. Give {flag} a file in a folder that exists.")
+def check_writable(
+    outputs: Sequence[tuple[str, File | None]], inputs: Iterable[File | None], settings: Mapping[str, Any] | None = None
+) -> None:
+    """Refuse, before the work is done, an output that cannot be written or that is one of the command's other files.
+
+    `settings` are those of the command's build, which reads and writes files too.
+    """
+    settings = settings or {}
+    check_outputs([*files_written(settings), *outputs], chain(inputs, files_of_samples(settings.get("calibration"))))
+    for flag, path in outputs:
+        if path is not None and (Path(path).is_dir() or not Path(path).parent.is_dir()):
+            raise OptionError(f"cannot write '{path}'. Give {flag} a file in a folder that exists.")
 
 
 def save_text(path: Path, text: str) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,13 +10,16 @@ import typer
 
 import stoker
 from stoker import OptionError
+from stoker.api import fault_files
 from stoker.cli import options
 from stoker.cli.console import note, say, say_json
-from stoker.cli.engines import is_engine, open_engine, target_of
+from stoker.cli.engines import files_of, is_engine, open_engine, target_of
 from stoker.cli.groups import builds
-from stoker.cli.inputs import gather_inputs
+from stoker.cli.inputs import gather_inputs, input_files
 from stoker.cli.saving import check_writable, save_text
 from stoker.files.fitting import Fitting, SampleFolder
+from stoker.files.overwriting import File
+from stoker.files.tensors import files_of_samples
 from stoker.report.page import render
 from stoker.report.pages import verification_page
 
@@ -50,7 +54,8 @@ def verify(
     models = [path for path in (source, other) if path is not None and not is_engine(path)]
     if len(models) != 1:
         raise OptionError("onnxruntime needs one ONNX model to compare with: stoker verify MODEL --engine ENGINE.")
-    check_writable("--html", html, source, other)
+    read = chain[File](files_of(source, other), input_files(inputs), files_of_samples(samples))
+    check_writable([("--html", html), *fault_files(save_fault)], read, settings)
     shapes = settings["shapes"]
     engine = open_engine(other if other is not None and is_engine(other) else source, **settings)
     given: Any = samples and SampleFolder(samples, fitting)

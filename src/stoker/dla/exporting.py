@@ -2,7 +2,7 @@
 
 import json
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from importlib import resources
 from itertools import chain
@@ -17,12 +17,13 @@ from stoker.dla.rewrites.older_opsets import defined_in
 from stoker.dla.scales import conformed
 from stoker.dla.writing import in_opset, to_model
 from stoker.errors import OptionError, UnsupportedError
+from stoker.files.overwriting import OutputFolder
 from stoker.quantize.cache import format_cache
-from stoker.runtime.engine_file import save_atomically
 
 MODEL_FILE = "model.onnx"
 _SCRIPT_FILE = "build_engine.py"
 _CACHE_FILE = "calibration.cache"
+_OTHER_FILES = ("plan.json", "plan.txt", "trtexec.sh", _SCRIPT_FILE)
 # The first release whose trtexec has --layerDeviceTypes.
 _PLACING_TRTEXEC = (8, 6)
 
@@ -49,6 +50,15 @@ def _exported(plan: Plan) -> tuple[onnx.ModelProto, dict[str, str]]:
     return model, devices
 
 
+def export_files(precision: str) -> list[str]:
+    return [MODEL_FILE, *_OTHER_FILES, *([_CACHE_FILE] if precision == "int8" else [])]
+
+
+def export_folder(directory: str | Path, precision: str, inputs: Iterable[Path]) -> OutputFolder:
+    """Refuses a folder in which an export would overwrite an input, or a file of the user's."""
+    return OutputFolder(Path(directory), export_files(precision), inputs, marks=_OTHER_FILES)
+
+
 def export(plan: Plan, directory: str | Path, ranges: Mapping[str, float] | None = None) -> list[Path]:
     """Writes the files into `directory`, which is made if need be, and returns their paths.
 
@@ -59,6 +69,7 @@ def export(plan: Plan, directory: str | Path, ranges: Mapping[str, float] | None
         raise OptionError(
             "an INT8 export needs scales. Give samples with --calibration FOLDER, or a model with Q/DQ nodes."
         )
+    folder = export_folder(directory, plan.target.precision, plan.sources)
     model, devices = _exported(plan)
     inputs = {tensor.name: tensor.sizes for tensor in plan.partition.network.inputs}
     document = to_json(plan) | {"exported_inputs": inputs, "exported_devices": devices}
@@ -71,14 +82,7 @@ def export(plan: Plan, directory: str | Path, ranges: Mapping[str, float] | None
     }
     if plan.target.precision == "int8":
         contents[_CACHE_FILE] = format_cache(conformed(plan.partition, ranges))
-    folder = Path(directory)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        for name, content in contents.items():
-            save_atomically(folder / name, [content])
-    except OSError as error:
-        raise OptionError(f"cannot export to '{folder}': {error.strerror}. Choose another directory.") from error
-    return [folder / name for name in contents]
+    return folder.write(contents)
 
 
 def _trtexec_script(plan: Plan) -> str:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from stoker.dla.boards import check_precision, find_board
 from stoker.dla.eligibility import Target, own_violation
@@ -11,7 +12,7 @@ from stoker.dla.partition import Fallback, Partition, partition
 from stoker.dla.rewrites import Repair, improve
 from stoker.dla.scales import without_quantization
 from stoker.dla.source import SourceNode, read_network
-from stoker.onnx.reading import ModelSource, read_model
+from stoker.onnx.reading import ModelSource, model_files, read_model
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,8 @@ class Plan:
     layers: tuple[Placement, ...]
     partition: Partition
     rewriting: bool
+    sources: tuple[Path, ...] = ()
+    """The model's files, which an export must not overwrite."""
 
     @property
     def target(self) -> Target:
@@ -58,14 +61,15 @@ def plan(
     """
     chosen = Target(find_board(target, tensorrt), precision)
     check_precision(precision)
-    network, nodes = read_network(read_model(model), shapes or {}, devices or {})
+    source = read_model(model)
+    network, nodes = read_network(source, shapes or {}, devices or {})
     if precision == "int8" and rewrite:
         network = without_quantization(network)
     if rewrite:
         placed, repairs = improve(network, chosen, default_device)
     else:
         placed, repairs = partition(network, chosen, mind_cost=False, default_device=default_device), []
-    return Plan(_placements(nodes, placed, repairs), placed, rewrite)
+    return Plan(_placements(nodes, placed, repairs), placed, rewrite, tuple(model_files(source)))
 
 
 def _placements(nodes: Sequence[SourceNode], placed: Partition, repairs: Sequence[Repair]) -> tuple[Placement, ...]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,10 +9,10 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from stoker.files.fitting import Array, Fitting
+from stoker.files.pixels import open_picture
 from stoker.runtime import InputError, TensorInfo
 from stoker.runtime.signature import describe
 
-_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _LETTERBOX_GREY = 114  # What YOLO models are trained with.
 
 
@@ -46,35 +45,26 @@ def _layout_of(tensor: TensorInfo, path: Path) -> _Layout:
     )
 
 
-def _open(path: Path, mode: str) -> Image.Image:
-    try:
-        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=["PNG", "JPEG", "BMP", "WEBP"]) as file:
-            picture = ImageOps.exif_transpose(file)
-            if picture.mode.startswith("I"):  # Pillow would clip 16-bit grey instead of scaling it.
-                picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
-            return picture.convert(mode)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise InputError(f"cannot read the picture '{path}': {error}\n  Save it again as PNG or JPEG.") from None
-
-
 def read_picture(path: Path, tensor: TensorInfo, fitting: Fitting) -> tuple[Array, str]:
     """The input, and a sentence on what was done to make it."""
     layout = _layout_of(tensor, path)
     channels = layout.fixed("C", 3)
-    picture = _open(path, _MODES[channels])
-    steps = [f"{picture.width}x{picture.height} picture"]
-    size = layout.fixed("W", picture.width), layout.fixed("H", picture.height)
-    if size != picture.size and fitting.letterbox:
-        picture = ImageOps.pad(picture, size, Image.Resampling.BILINEAR, (_LETTERBOX_GREY,) * channels)
+    picture = open_picture(path, channels)
+    images, (width, height) = picture.images, picture.images[0].size
+    steps = [f"{width}x{height} picture"]
+    size = layout.fixed("W", width), layout.fixed("H", height)
+    if size != (width, height) and fitting.letterbox:
+        grey = (_LETTERBOX_GREY * (picture.white or 0) // 255,) * (channels // len(images))
+        images = [ImageOps.pad(image, size, Image.Resampling.BILINEAR, grey) for image in images]
         steps.append(f"letterboxed to {size[0]}x{size[1]}")
-    elif size != picture.size:
-        picture = picture.resize(size, Image.Resampling.BILINEAR)
+    elif size != (width, height):
+        images = [image.resize(size, Image.Resampling.BILINEAR) for image in images]
         steps.append(f"resized to {size[0]}x{size[1]}")
-    pixels = np.asarray(picture).reshape(size[1], size[0], channels)
+    pixels = np.dstack([np.asarray(image) for image in images])
     is_swapped = fitting.channel_order == "bgr" and channels > 1
     pixels = pixels[..., [2, 1, 0, 3][:channels]] if is_swapped else pixels
-    steps.append("grey" if channels == 1 else "BGRA"[:channels] if is_swapped else picture.mode)
-    values = _scaled(pixels, tensor, fitting, steps)
+    steps.append("grey" if channels == 1 else ("BGRA" if is_swapped else "RGBA")[:channels])
+    values = _scaled(pixels, picture.white, tensor, fitting, steps)
     copies = layout.fixed("N", 1)
     steps += [f"repeated {copies} times"] if copies > 1 else []
     batch = np.repeat(values[np.newaxis], copies, 0)
@@ -83,16 +73,31 @@ def read_picture(path: Path, tensor: TensorInfo, fitting: Fitting) -> tuple[Arra
     return array, f"{', '.join(steps)}, as {layout.axes} {tensor.dtype.name}{list(array.shape)}"
 
 
-def _scaled(pixels: Array, tensor: TensorInfo, fitting: Fitting, steps: list[str]) -> Array:
+def _as_integers(pixels: Array, white: int | None, tensor: TensorInfo, steps: list[str]) -> Array:
+    """An input of bytes gets black to white in its own range. A wider one gets the values as they are stored."""
+    if white is not None and tensor.dtype.itemsize == 1:
+        is_signed = tensor.dtype == np.int8
+        steps.append("values -128 to 127" if is_signed else "values 0 to 255")
+        return ((pixels.astype(np.int32) >> white.bit_length() - 8) - 128 * is_signed).astype(tensor.dtype)
+    steps.append("values as stored" if white is None else f"values 0 to {white}")
+    with np.errstate(invalid="ignore"):
+        values = pixels.astype(tensor.dtype)
+    if not np.array_equal(values, pixels):
+        raise InputError(
+            f"the picture's values, from {pixels.min()} to {pixels.max()}, do not fit input {describe(tensor)}.\n"
+            "  Prepare the tensor yourself, and pass it as a .npy file."
+        )
+    return values
+
+
+def _scaled(pixels: Array, white: int | None, tensor: TensorInfo, fitting: Fitting, steps: list[str]) -> Array:
     if "float" not in tensor.dtype.name:
         if fitting.mean or fitting.deviation:
             raise InputError(f"a mean and deviation need an input of floats, not {describe(tensor)}. Leave them out.")
-        is_signed_byte = tensor.dtype == np.int8
-        steps.append("values -128 to 127" if is_signed_byte else "values 0 to 255")
-        return (pixels.astype(np.int16) - 128 * is_signed_byte).astype(tensor.dtype)
+        return _as_integers(pixels, white, tensor, steps)
     top = fitting.pixel_range or (255 if any(abs(number) > 1 for number in fitting.mean + fitting.deviation) else 1)
-    values = pixels * (top / 255)
-    steps.append(f"values 0 to {top:g}")
+    values = pixels if white is None else pixels * (top / white)
+    steps.append("values as stored" if white is None else f"values 0 to {top:g}")
     for name, numbers, operation in (("minus", fitting.mean, np.subtract), ("over", fitting.deviation, np.divide)):
         if len(numbers) not in (0, 1, pixels.shape[-1]):
             raise InputError(

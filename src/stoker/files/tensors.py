@@ -2,28 +2,30 @@
 
 from __future__ import annotations
 
+import heapq
 import json
 import logging
 import math
+import os
 import re
 import zipfile
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from stoker.files.fitting import Array, Fitting
+from stoker.files.fitting import Array, Fitting, SampleFolder
 from stoker.runtime import InputError, TensorInfo
 from stoker.runtime.conversion import as_input
 from stoker.runtime.signature import describe, unknown_name
 
-PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".webp")
+PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".webp", ".tif", ".tiff")
 RAW_SUFFIXES = (".bin", ".raw", ".dat")
 SUFFIXES = (".npy", ".npz", ".pb", ".json", *RAW_SUFFIXES, *PICTURE_SUFFIXES)
 
-_PICTURE_START = re.compile(rb"\x89PNG\r\n|\xff\xd8\xff|RIFF....WEBP", re.DOTALL)
+_PICTURE_START = re.compile(rb"\x89PNG\r\n|\xff\xd8\xff|RIFF....WEBP|II\*\0|MM\0\*", re.DOTALL)
 _log = logging.getLogger("stoker")
 
 
@@ -149,17 +151,39 @@ def with_shapes(inputs: Sequence[TensorInfo], shapes: Mapping[str, Sequence[int]
     return [tensor._replace(shape=tuple(shapes.get(tensor.name, tensor.shape))) for tensor in inputs]
 
 
-def sample_files(folder: Path) -> list[Path]:
+def sample_files(folder: Path, *, quiet: bool = False) -> list[Path]:
     """The files in and below a folder that can hold inputs. The others are skipped, with a note."""
-    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    files = sorted(_files_below(folder))
     usable = [path for path in files if path.suffix.lower() in SUFFIXES and not _is_hidden(path, folder)]
     # Beside pictures or arrays, a JSON file holds labels or settings.
     usable = [path for path in usable if path.suffix.lower() != ".json"] or usable
     stray = sorted(str(path.relative_to(folder)) for path in set(files).difference(usable))
-    if stray:
+    if stray and not quiet:
         shown = ", ".join(stray[:5]) + (", ..." if len(stray) > 5 else "")
         _log.warning("Skipped %d file(s) in '%s' that are not samples: %s", len(stray), folder, shown)
     return usable
+
+
+def files_of_samples(samples: object) -> Iterator[Path]:
+    """The files that samples are read from; none if they are in memory."""
+    given = samples.path if isinstance(samples, SampleFolder) else samples
+    if isinstance(given, str | os.PathLike):
+        path = Path(given).expanduser()
+        yield from sample_files(path, quiet=True) if path.is_dir() else [path]
+
+
+def _files_below(folder: Path) -> Iterator[Path]:
+    """Links are followed, and a folder that several lead to is entered once, by a name that is not hidden if it can."""
+    seen, waiting = set[Path](), [(False, folder)]
+    while waiting:
+        _, path = heapq.heappop(waiting)
+        if path.is_file():
+            yield path
+        elif path.is_dir() and (real := path.resolve()) not in seen:
+            # A link to a folder above would take in everything beside the samples.
+            seen.update([real, *real.parents] if path == folder else [real])
+            for entry in path.glob("*"):
+                heapq.heappush(waiting, (_is_hidden(entry, folder), entry))
 
 
 def _is_hidden(path: Path, folder: Path) -> bool:

@@ -23,6 +23,7 @@ ModelSource: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview
 HUB_SCHEME = "hf://"
 REPEATED_OPSETS = "stoker.repeated_opsets"
 """The key, in a model's `meta`, of the domains that its file imported more than once."""
+_FILES = "stoker.files"
 
 
 def read_model(source: ModelSource, *, beside: str | os.PathLike[str] | None = None) -> onnx_ir.Model:
@@ -50,6 +51,14 @@ def model_path(source: str | os.PathLike[str]) -> Path:
     return _load(name)[0] if name.startswith(HUB_SCHEME) else Path(name)
 
 
+def model_files(source: ModelSource) -> Iterator[Path]:
+    """The files that a model is read from, by their real paths: its own, and those of its external weights."""
+    is_path = isinstance(source, str | os.PathLike)
+    # A pipe can be read only once.
+    if not is_path or os.path.isfile(str(source)) or str(source).startswith(HUB_SCHEME):
+        yield from read_model(source).meta.get(_FILES, ())
+
+
 def _load(name: str) -> tuple[Path, onnx.ModelProto]:
     is_remote = name.startswith(HUB_SCHEME)
     path = _download(name) if is_remote else Path(name)
@@ -64,24 +73,28 @@ def _load(name: str) -> tuple[Path, onnx.ModelProto]:
         ) from error
     if is_remote:
         for location in sorted({_location(tensor).value for tensor in _external_tensors(proto)}):
-            _download(posixpath.join(posixpath.dirname(name), posixpath.normpath(location)))
+            _download(name, beside=posixpath.normpath(location))
     return path, proto
 
 
-def _download(address: str) -> Path:
+def _download(address: str, *, beside: str | None = None) -> Path:
+    """The file at an address, or another that is named from that one's folder."""
     import huggingface_hub  # It is slow to import, and most builds never need it.
 
-    parts = address.removeprefix(HUB_SCHEME).split("/", 2)
-    if len(parts) < 3 or not all(parts):
-        raise ModelError(f"'{address}' is not a model's address. Write it as {HUB_SCHEME}OWNER/REPO/PATH.")
-    owner, repository, path = parts
-    repository, _, revision = repository.partition("@")
+    form = f"Write it as {HUB_SCHEME}OWNER/REPO/PATH, or {HUB_SCHEME}OWNER/REPO@REVISION/PATH."
     try:
-        return Path(huggingface_hub.hf_hub_download(f"{owner}/{repository}", path, revision=revision or None))
+        uri = huggingface_hub.parse_hf_uri(address)
+    except ValueError as error:
+        raise ModelError(f"'{address}' is not a model's address: {error}\n  {form}") from None
+    if uri.is_bucket or not uri.path_in_repo:
+        raise ModelError(f"'{address}' names no file in a repository.\n  {form}")
+    path = uri.path_in_repo if beside is None else posixpath.join(posixpath.dirname(uri.path_in_repo), beside)
+    try:
+        return Path(huggingface_hub.hf_hub_download(uri.id, path, repo_type=uri.type, revision=uri.revision))
     except Exception as error:  # The hub's client passes on those of whichever HTTP library it is built on.
         reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
         raise ModelError(
-            f"cannot fetch '{address}': {reason}\n"
+            f"cannot fetch '{path}' for '{address}': {reason}\n"
             "  Check the address and the network, and log in with `hf auth login` if the repository is private."
         ) from error
 
@@ -119,6 +132,8 @@ def _deserialize(proto: onnx.ModelProto, what: str, path: Path | None) -> onnx_i
     imports = [(domain_named(entry.domain), entry.version) for entry in proto.opset_import]
     model.opset_imports.pop("ai.onnx", None)
     model.opset_imports.update(imports)
+    weights = {_location(tensor).value for tensor in _external_tensors(proto)}
+    model.meta[_FILES] = [] if path is None else [path.resolve(), *(Path(folder or "", name) for name in weights)]
     model.meta[REPEATED_OPSETS] = [domain for domain, count in Counter(d for d, _ in imports).items() if count > 1]
     return model
 

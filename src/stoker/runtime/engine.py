@@ -7,7 +7,7 @@ from typing import Any, Callable, Dict, List, Mapping, NamedTuple, Optional, Tup
 import numpy as np
 
 from .context import Context, Pause
-from .engine_file import EngineFile, Path, Source, save_atomically
+from .engine_file import EngineFile, Path, Source
 from .errors import StokerError
 from .host import byte_count, memory_limit
 from .program import Program, Settings
@@ -149,7 +149,7 @@ class Engine:
 
     def save(self, path: Path) -> None:
         """Writes the engine file atomically: on failure, whatever was at `path` stays as it was."""
-        save_atomically(path, self.file.chunks())
+        self.file.save(path)
 
     def _usual_shapes(self) -> Dict[str, Shape]:
         """The first profile's optimum, with 1 for any axis that is still free."""

@@ -4,8 +4,10 @@ import contextlib
 import ctypes
 import json
 import os
+import signal
 import stat
 import struct
+import threading
 import zlib
 from typing import Any, BinaryIO, Dict, Iterable, Iterator, Optional, Tuple, Union
 
@@ -26,6 +28,7 @@ TRAILER = struct.Struct("<Q")
 _BLOCK_SHAPE = (64, 512)
 _BLOCK_BYTES = 64 * 512 * 8
 _LARGEST_HELD_IN_MEMORY = 4 << 20
+_ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT)
 
 Path = Union[str, "os.PathLike[str]"]
 Source = Union[Path, bytes, bytearray, memoryview, BinaryIO]
@@ -75,6 +78,7 @@ class EngineFile:
         self._data = np.empty(0, np.uint8)
         self._header: Optional[Dict[str, Any]] = None
         self.name = "the engine"
+        self.sources: Tuple[Path, ...] = ()  # The files that this process built it from.
         try:
             self._open(source)
         except (OSError, ValueError) as error:
@@ -202,6 +206,14 @@ class EngineFile:
             raise self.damaged("its checksum does not match its contents")
         yield memoryview(TRAILER.pack(self.checksum))
 
+    def save(self, path: Path) -> None:
+        for source in self.sources:
+            if os.path.exists(source) and is_same_file(path, source):
+                raise EngineFileError(
+                    f"saving would overwrite '{source}', which the engine was built from. Choose another path."
+                )
+        save_atomically(path, self.chunks())
+
 
 def read_header(source: Source) -> Dict[str, Any]:
     """The description of an engine. None of its code is loaded."""
@@ -227,6 +239,16 @@ def frame_sections(
     yield TRAILER.pack(checksum.value())
 
 
+def is_same_file(first: Path, second: Path) -> bool:
+    """By any spelling or link, and whether or not it exists yet. Writing to a pipe or a device overwrites nothing."""
+    if os.path.exists(first) and os.path.exists(second):
+        return os.path.isfile(first) and os.path.samefile(first, second)
+    try:
+        return os.path.realpath(first) == os.path.realpath(second)
+    except ValueError:
+        return False
+
+
 def save_atomically(path: Path, pieces: Iterable[Union[bytes, memoryview]]) -> None:
     """Afterwards `path` holds all the pieces, or what it held before."""
     try:
@@ -242,7 +264,7 @@ def save_atomically(path: Path, pieces: Iterable[Union[bytes, memoryview]]) -> N
 
 def _replace(path: str, pieces: Iterable[Union[bytes, memoryview]]) -> None:
     temporary = os.path.join(os.path.dirname(path), f".stoker-{os.urandom(6).hex()}.partial")
-    try:
+    with _removing(temporary):
         with open(temporary, "xb") as stream:
             with contextlib.suppress(OSError):
                 os.chmod(temporary, stat.S_IMODE(os.stat(path).st_mode))
@@ -250,6 +272,28 @@ def _replace(path: str, pieces: Iterable[Union[bytes, memoryview]]) -> None:
             stream.flush()
             os.fsync(stream.fileno())
         os.replace(temporary, path)
-    finally:
+
+
+@contextlib.contextmanager
+def _removing(path: str) -> Iterator[None]:
+    """Removes the file after the block, or before a signal that the program does not handle ends the process."""
+
+    def remove() -> None:
         with contextlib.suppress(OSError):
-            os.unlink(temporary)
+            os.unlink(path)
+
+    def remove_and_end(number: int, _: object) -> None:
+        remove()
+        signal.signal(number, signal.SIG_DFL)
+        os.kill(os.getpid(), number)
+
+    may_handle = threading.current_thread() is threading.main_thread()
+    fatal = [number for number in _ENDING_SIGNALS if may_handle and signal.getsignal(number) == signal.SIG_DFL]
+    for number in fatal:
+        signal.signal(number, remove_and_end)
+    try:
+        yield
+    finally:
+        remove()
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)

@@ -15,6 +15,7 @@ from stoker.cli.trtexec.building import build
 from stoker.cli.trtexec.flags import help_text
 from stoker.cli.trtexec.timing import time_queries
 from stoker.errors import OptionError
+from stoker.files.overwriting import check_outputs
 from stoker.runtime import EngineFileError, cuda, read_header
 from stoker.runtime.tensorrt.buffers import current
 
@@ -56,6 +57,7 @@ def _step(failure: str) -> Iterator[None]:
 def _run(options: Options) -> None:
     for warning in options.warnings:
         log.warning(warning)
+    check_outputs(files.outputs(options), files.inputs(options))
     _select_device(options["device"])
     log.info(f"TensorRT version: {trt.__version__} (as Stoker {__version__} reports it)")
     logger = log.LibraryLogger(is_verbose=bool(options["verbose"]))

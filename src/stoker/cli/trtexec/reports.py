@@ -15,6 +15,7 @@ from stoker.cli.trtexec.arguments import Options
 from stoker.cli.trtexec.bindings import Array, Bindings, read_raw, spelled
 from stoker.cli.trtexec.timing import Query, Trace
 from stoker.cli.trtexec.values import TYPES, check_names, lookup
+from stoker.files.overwriting import check_outputs
 from stoker.runtime import RunError
 from stoker.runtime.engine_file import save_atomically
 from stoker.runtime.tensorrt.dtypes import from_numpy_dtype
@@ -143,7 +144,9 @@ def report_outputs(bindings: Bindings, options: Options) -> None:
         dtype = from_numpy_dtype(array.dtype)
         word = next((word for word, each in TYPES.items() if each is dtype), dtype.name.lower())
         parts = [name, side, *map(str, array.shape), word, "raw"]
-        save_atomically(re.sub(r"[^A-Za-z0-9._,-]", "_", ".".join(parts)), [array.tobytes()])
+        path = re.sub(r"[^A-Za-z0-9._,-]", "_", ".".join(parts))
+        check_outputs([*files.outputs(options), ("--dumpRawBindingsToFile", path)], files.inputs(options))
+        save_atomically(path, [array.tobytes()])
     _compare(outputs, options)
 
 

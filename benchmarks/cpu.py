@@ -59,9 +59,9 @@ def measure_peak(threads, precision):
     from stoker.ir.dtypes import BFLOAT16, FLOAT32
     from stoker.loops.buffers import Buffer
     from stoker.native import host_machine
+    from stoker.targets.cpu.gemm.arithmetic import fastest
     from stoker.targets.cpu.kernel import KernelWriter
     from stoker.targets.cpu.target import CpuTarget
-    from stoker.targets.cpu.templates.arithmetic import fastest
 
     machine, dtype, chains, steps = host_machine(), BFLOAT16 if precision == "bf16" else FLOAT32, 12, 20_000
     kind, writer = fastest(dtype, dtype, machine, may_shift=False), KernelWriter(machine, "peak")

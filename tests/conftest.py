@@ -47,7 +47,7 @@ def cuda(request, monkeypatch, caplog):
     if errors:
         raise errors[0]
     warnings = [record for record in caplog.get_records("call") if record.levelno >= logging.WARNING]
-    assert not [record.getMessage() for record in warnings if record.module in ("compile", "contests")]
+    assert not [record.getMessage() for record in warnings if record.module in ("compile", "tasks")]
 
 
 @pytest.fixture(params=["cpu", "cuda"])

@@ -15,11 +15,11 @@ from stoker.ir.dtypes import FLOAT16, FLOAT32
 from stoker.loops.buffers import Buffer, Storage
 from stoker.loops.nests import Nest, store
 from stoker.loops.scalars import Reduction, apply, convert, load
-from stoker.targets.cuda import compile as compiling
-from stoker.targets.cuda import workers
 from stoker.targets.cuda.gpus import gpu_named
 from stoker.targets.cuda.nests import nest_candidates, render_nest
 from stoker.targets.cuda.target import CudaTarget
+from stoker.targets.cuda.toolchain import compile as compiling
+from stoker.targets.cuda.toolchain import workers
 from stoker.targets.cuda.writer import KernelWriter
 
 triton = pytest.importorskip("triton")
@@ -96,7 +96,7 @@ def test_old_drivers_get_ptx_that_they_know(architecture, tmp_path):
 
 def test_float32_products_are_not_tf32_unless_they_say_so():
     def ptx(options):
-        writer = KernelWriter("product", HOPPER, narrow=True)
+        writer = KernelWriter("product", HOPPER, int32=True)
         square = "tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :]"
         at = writer.body.block.value(f"{writer.parameters.pointer(Buffer(FLOAT32, (64, 64)))} + {square}")
         writer.body.block.line(f"tl.store({at}, tl.dot(tl.load({at}), tl.load({at}){options}))")
@@ -151,7 +151,7 @@ def test_a_script_without_a_main_guard_runs_once_and_never_imports_triton(tmp_pa
         "from stoker.targets.cuda import gpus, spoiling, target\n"
         "print('started')\n"
         "gpu = gpus.gpu_named('sm_80')\n"
-        "print(len(target.CudaTarget(gpu).compile([spoiling.spoil_launch([], gpu).kernel]).images))\n"
+        "print(len(target.CudaTarget(gpu).compile([spoiling.poison_launch([], gpu).kernel]).images))\n"
         "print({'triton', 'torch'} & set(sys.modules))\n"
     )
     # A file in the current folder must not stand in for a module that the workers need.

@@ -31,7 +31,7 @@ def times(monkeypatch):
         pytest.skip("cuBLASLt is not installed")
     monkeypatch.setattr(CudaTarget, "bench", lambda self, sizes: CudaBench(self.compile, self.gpu, sizes))
     monkeypatch.setattr(CudaTarget, "candidates_at_level", (2,) * 6)
-    monkeypatch.setattr("stoker.targets.cuda.templates.search._WORTH_TUNING", 0)
+    monkeypatch.setattr("stoker.targets.cuda.gemm.search._WORTH_TUNING", 0)
     monkeypatch.setattr(library, "_LEAST_OPERATIONS", 0)
 
     def time(self, contenders):

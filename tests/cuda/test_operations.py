@@ -9,7 +9,7 @@ from stoker.loops import scalars
 from stoker.loops.buffers import Buffer
 from stoker.loops.nests import Nest, store
 from stoker.loops.scalars import apply, convert, literal, load
-from stoker.targets.cuda.operations import rough_parts
+from stoker.targets.cuda.operations import approximable_parts
 from tests.support.gpu_kernels import run_nest
 
 pytestmark = [pytest.mark.usefixtures("cuda"), pytest.mark.compiles]
@@ -86,6 +86,6 @@ def test_nothing_that_feeds_a_step_or_a_wide_store_is_approximated():
     quotient, root, shared = apply("div", x, x), apply("sqrt", x), apply("exp", x)
     smooth = apply("tanh", apply("add", apply("floor", quotient), shared))
     chosen = apply("where", convert(root, BOOL), smooth, x)
-    rough = rough_parts([store(Buffer(FLOAT16, (1,)), 0, chosen), store(Buffer(FLOAT32, (1,)), 0, shared)])
+    rough = approximable_parts([store(Buffer(FLOAT16, (1,)), 0, chosen), store(Buffer(FLOAT32, (1,)), 0, shared)])
     assert smooth in rough
     assert rough.isdisjoint({quotient, root, shared})

@@ -9,7 +9,7 @@ import functools
 from stoker.loops.kernels import Image
 from stoker.runtime import Engine, cuda
 from stoker.targets.cuda import target
-from stoker.targets.cuda.compile import Binary, compile_kernels
+from stoker.targets.cuda.toolchain.compile import Binary, compile_kernels
 from tests.support.fake_cuda import FakeCuda
 
 _KERNELS = {}

@@ -1,6 +1,6 @@
-"""Gluon for Triton's interpreter: as much as `templates/device/hopper.py` uses.
+"""Gluon for Triton's interpreter: as much as `device/hopper.py` uses.
 
-Each team of warps is a thread. Copies and products happen at once, but barriers count their arrivals and bytes as the
+Each warpgroup is a thread. Copies and products happen at once, but barriers count their arrivals and bytes as the
 hardware's do, so that a wrong protocol gives wrong numbers or a deadlock, which is reported.
 """
 
@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import triton.language as tl
 
-from stoker.targets.cuda.templates.device import hopper
+from stoker.targets.cuda.device import hopper
 
 _PATIENCE_SECONDS = 20
 _changed = threading.Condition()
@@ -72,13 +72,13 @@ def _wait(barrier, parity):
     assert _changed.wait_for(lambda: barrier.phase & 1 != _plain(parity), _PATIENCE_SECONDS), "deadlock"
 
 
-def _copy_in(descriptor, corner, barrier, memory, pred=True):
+def _tma_load(descriptor, corner, barrier, memory, pred=True):
     if _plain(pred):
         memory.content = descriptor.load(corner).reshape(*memory.shape)
         barrier.count(-memory.content.handle.data.nbytes)
 
 
-def _copy_out(descriptor, corner, memory):
+def _tma_store(descriptor, corner, memory):
     descriptor.store(corner, memory.content.reshape(*descriptor.block_shape))
 
 
@@ -109,8 +109,8 @@ def _nothing(*arguments, **keywords):
 
 def install():
     space = types.SimpleNamespace
-    hopper.specialize, hopper.expect, hopper.copy_in, hopper.stages_for = _specialize, _expect, _copy_in, _stages_for
-    hopper.sum_layout = hopper.row_layout = _nothing
+    hopper.specialize, hopper.expect, hopper.tma_load, hopper.stages_for = _specialize, _expect, _tma_load, _stages_for
+    hopper.accumulator_layout = hopper.row_layout = _nothing
     hopper.gl = space(
         int64=tl.int64,
         constexpr=tl.constexpr,
@@ -125,7 +125,7 @@ def install():
     hopper.mbarrier = space(
         init=_init, MBarrierLayout=_nothing, wait=_wait, arrive=lambda barrier, pred: _expect(barrier, 0, pred)
     )
-    hopper.tma = space(store_wait=_nothing, async_copy_shared_to_global=_copy_out)
+    hopper.tma = space(store_wait=_nothing, async_copy_shared_to_global=_tma_store)
     hopper.hopper = space(
         fence_async_shared=_nothing,
         warpgroup_mma=_multiply,

@@ -20,10 +20,10 @@ from stoker.optimize.precision import choose_widths
 from stoker.optimize.schedule import schedule
 from stoker.runtime.cuda import Gpu
 from stoker.targets.cuda.bench import CudaBench
+from stoker.targets.cuda.gemm import search
 from stoker.targets.cuda.gpus import gpu_named
 from stoker.targets.cuda.target import CudaTarget
-from stoker.targets.cuda.templates import search
-from stoker.tune.contests import buffer_of
+from stoker.tune.tasks import buffer_of
 from tests.support.templates import random
 
 TOLERANCES = {"fp32": 1e-5, "tf32": 3e-3, "fp16": 3e-3, "bf16": 3e-2}
@@ -85,7 +85,7 @@ class Problem:
                 if buffer.storage is Storage.WEIGHT:
                     bench.write(buffer, evaluate(buffer.recipe, [])[0])
                 else:
-                    bench.spoil(buffer, sizes.evaluate(buffer.count, values))
+                    bench.poison(buffer, sizes.evaluate(buffer.count, values))
             for buffer, array in zip(self.program.inputs, arrays, strict=True):
                 bench.write(buffer, array)
             bench.run(launches)

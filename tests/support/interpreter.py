@@ -21,7 +21,7 @@ from triton.runtime.interpreter import FunctionRewriter, InterpreterBuilder, Ten
 from triton.runtime.jit import JITFunction
 
 from stoker.targets.cuda.kernel import ENTRY
-from stoker.targets.cuda.worker import define
+from stoker.targets.cuda.toolchain.worker import define
 from tests.support import gluon
 
 _lock = threading.Lock()

@@ -33,8 +33,8 @@ from stoker.quantize.samples import Samples
 from stoker.runtime.engine_file import EngineFile
 from stoker.tune.cache import TimingCache, cache_file
 from stoker.tune.choosing import Tuning
-from stoker.tune.contests import weights_of
 from stoker.tune.survey import buffers_used
+from stoker.tune.tasks import weights_of
 from stoker.tune.tuner import tune
 
 _log = logging.getLogger("stoker")

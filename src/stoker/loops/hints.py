@@ -1,4 +1,4 @@
-"""Usual values of sizes. They steer choices of speed, and never decide what is correct."""
+"""Size hints: the usual values of sizes. They steer choices of speed, and never decide what is correct."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ from stoker.ir.sizes import Size, Symbol
 from stoker.loops.scalars import extent_of
 
 
-def usual(size: Size, hints: Mapping[Symbol, int]) -> int:
+def size_hint(size: Size, hints: Mapping[Symbol, int]) -> int:
     return sizes.evaluate(size, hints)
 
 
-def usual_count(axes: Iterable[Symbol], hints: Mapping[Symbol, int]) -> int:
-    return usual(sizes.product(map(extent_of, axes)), hints)
+def count_hint(axes: Iterable[Symbol], hints: Mapping[Symbol, int]) -> int:
+    return size_hint(sizes.product(map(extent_of, axes)), hints)

@@ -140,7 +140,7 @@ class Bench(abc.ABC):
     @abc.abstractmethod
     def read(self, buffer: Buffer) -> Array: ...
 
-    def spoil(self, buffer: Buffer, count: int) -> None:
+    def poison(self, buffer: Buffer, count: int) -> None:
         """Set every bit of a buffer of `count` elements, so that one that a kernel leaves out is seen."""
         self.write(buffer, np.full(count * buffer.dtype.itemsize, 0xFF, np.uint8).view(buffer.dtype))
 
@@ -196,7 +196,7 @@ class Target(abc.ABC):
         """
         return None
 
-    def spoil(self, outputs: Sequence[Buffer]) -> Sequence[Launch]:
+    def poison(self, outputs: Sequence[Buffer]) -> Sequence[Launch]:
         """Overwrites the outputs if the status word is set, on a processor whose faults the host learns of late."""
         return ()
 

@@ -14,7 +14,7 @@ from stoker.loops.nests import Nest, Store
 
 
 @dataclass(frozen=True)
-class Tensor:
+class StoredTensor:
     """A tensor of the source model that can be read from memory once its layer has run."""
 
     names: tuple[str, ...]
@@ -68,7 +68,7 @@ class Region(abc.ABC):
     accumulator_dtype: DType
     precision: DType
     """What the layer is said to run in: the type that an anchor's operands are rounded to, or else its result's."""
-    tensors: tuple[Tensor, ...]
+    tensors: tuple[StoredTensor, ...]
 
     @property
     @abc.abstractmethod

@@ -10,7 +10,7 @@ from stoker.ir.graph import Origin
 from stoker.ir.sizes import Shape, Size, Symbol
 from stoker.loops.buffers import Buffer
 from stoker.loops.kernels import Guard, Launch
-from stoker.loops.regions import Region, Tensor
+from stoker.loops.regions import Region, StoredTensor
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Layer:
     precision: str
     origin: Origin
     choices: tuple[Choice, ...]
-    tensors: tuple[Tensor, ...] = ()
+    tensors: tuple[StoredTensor, ...] = ()
     operations: Size = 0
     """Multiplications and additions, for the share of the roofline."""
     reads: frozenset[Buffer] = frozenset()

@@ -9,20 +9,20 @@ from stoker.ir.graph import Node, Value
 from stoker.ir.primitives import AXES
 from stoker.ir.sizes import Shape
 from stoker.loops.buffers import Placement
-from stoker.loops.regions import Tensor
+from stoker.loops.regions import StoredTensor
 from stoker.optimize import indexing
 from stoker.optimize.memory import Memory, strided
 
 
-def tensors_in(value: Value, memory: Memory, users: Mapping[Value, Sequence[Node | None]]) -> tuple[Tensor, ...]:
+def tensors_in(value: Value, memory: Memory, users: Mapping[Value, Sequence[Node | None]]) -> tuple[StoredTensor, ...]:
     """The value itself if it has a name. Or else what it was arranged from, or the parts that are cut from it."""
     placement = memory.placements[value]
     if value.names:
-        return (Tensor(tuple(value.names), placement),)
-    return tuple(_before(value, placement)) or tuple(_after(value, memory, users)) or (Tensor((), placement),)
+        return (StoredTensor(tuple(value.names), placement),)
+    return tuple(_before(value, placement)) or tuple(_after(value, memory, users)) or (StoredTensor((), placement),)
 
 
-def _before(value: Value, placement: Placement) -> Iterator[Tensor]:
+def _before(value: Value, placement: Placement) -> Iterator[StoredTensor]:
     steps: list[Node] = []
     while not value.names and value.node is not None and indexing.is_view(value):
         steps.append(value.node)
@@ -32,10 +32,10 @@ def _before(value: Value, placement: Placement) -> Iterator[Tensor]:
     for node in reversed(steps):
         index = None if index is None else indexing.result_index(node, index)
     if value.names and index is not None and (found := strided(placement, index, value.shape, space)):
-        yield Tensor(tuple(value.names), found)
+        yield StoredTensor(tuple(value.names), found)
 
 
-def _after(value: Value, memory: Memory, users: Mapping[Value, Sequence[Node | None]]) -> Iterator[Tensor]:
+def _after(value: Value, memory: Memory, users: Mapping[Value, Sequence[Node | None]]) -> Iterator[StoredTensor]:
     known = sizes.symbols_of(value.shape)
     for node in users[value]:
         if node is None or len(node.outputs) != 1 or not indexing.is_view(node.output):
@@ -46,4 +46,4 @@ def _after(value: Value, memory: Memory, users: Mapping[Value, Sequence[Node | N
         if not node.output.names:
             yield from _after(node.output, memory, users)
         elif (placement := memory.locate_view(node.output)) is not None:
-            yield Tensor(tuple(node.output.names), placement)
+            yield StoredTensor(tuple(node.output.names), placement)

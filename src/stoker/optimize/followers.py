@@ -13,7 +13,7 @@ from stoker.ir.sizes import Symbol
 from stoker.loops import scalars
 from stoker.loops.buffers import Placement
 from stoker.loops.nests import Store, parts_of, store
-from stoker.loops.regions import Region, Tensor
+from stoker.loops.regions import Region, StoredTensor
 from stoker.loops.scalars import Load, Reduction
 from stoker.optimize import indexing
 from stoker.optimize.indexing import Space
@@ -33,7 +33,7 @@ class OpenNest:
     order: tuple[int, ...]
     stores: tuple[Store, ...]
     nodes: tuple[Node, ...]
-    tensors: tuple[Tensor, ...]
+    tensors: tuple[StoredTensor, ...]
 
     def region(self, hints: Mapping[Symbol, int]) -> Region:
         nest = nest_over(self.space, self.order, self.stores)
@@ -66,5 +66,5 @@ class OpenNest:
             self.order,
             (*self.stores, added.substituted(scalars.Substitution({}, dict(at_hand.items())))),
             (*self.nodes, *lowering.nodes),
-            (*self.tensors, Tensor(tuple(value.names), placement)),
+            (*self.tensors, StoredTensor(tuple(value.names), placement)),
         )

@@ -17,7 +17,7 @@ from stoker.ir import sizes
 from stoker.ir.graph import Graph, Node, Pins, Value
 from stoker.ir.operations import OPERATIONS
 from stoker.ir.sizes import Shape, Symbol
-from stoker.loops.hints import usual, usual_count
+from stoker.loops.hints import count_hint, size_hint
 from stoker.optimize import indexing
 from stoker.optimize.indexing import ReductionAxes, Space
 
@@ -199,7 +199,7 @@ class _Fuser:
 
     def _start(self, node: Node, shape: Shape, *, takes_reductions: bool = False) -> _Read:
         kernel = _Kernel(Space.over(shape), node.origin.pins, takes_reductions)
-        return _Read(kernel, kernel.space.index, usual(sizes.product(shape), self.hints), 0)
+        return _Read(kernel, kernel.space.index, size_hint(sizes.product(shape), self.hints), 0)
 
     def _copy(self, value: Value, user: Node) -> None:
         self._read_all([value], self._start(user, value.shape))
@@ -275,7 +275,7 @@ class _Fuser:
     def _is_worth_joining(self, node: Node) -> bool:
         return (
             len(node.inputs) > _MAX_MASKED_PARTS
-            or usual(node.output.count, self.hints) > _MAX_MASKED_ELEMENTS
+            or size_hint(node.output.count, self.hints) > _MAX_MASKED_ELEMENTS
             or all(part in self.epilogues for part in node.inputs)
         )
 
@@ -294,7 +294,7 @@ class _Fuser:
             return len(reads) <= 4 * _MAX_MASKED_PARTS
         if len({read.kernel for read in reads}) > 1:
             return False
-        count = usual(value.count, self.hints)
+        count = size_hint(value.count, self.hints)
         is_per_row = len(reads) <= 2 and all(self._is_per_row(read, count) for read in reads)
         if isinstance(primitive, p.Reduce):
             if not is_per_row or len({indexing.loop_axes_in(read.index) for read in reads}) > 1:
@@ -311,22 +311,22 @@ class _Fuser:
             kernel.takes_reductions
             and kernel.rows in (None, rows)
             and rows.issubset(axes)
-            and usual_count(rows, self.hints) <= count
-            and usual_count(set(axes) - rows, self.hints) <= _MAX_ROW
+            and count_hint(rows, self.hints) <= count
+            and count_hint(set(axes) - rows, self.hints) <= _MAX_ROW
         )
 
     def _read_operands(self, node: Node, read: _Read) -> None:
         primitive = node.primitive
-        count = max(usual(node.output.count, self.hints), 1)
+        count = max(size_hint(node.output.count, self.hints), 1)
         if isinstance(primitive, p.View | p.Reshape):
             self._read(node.inputs[0], read, indexing.source_index(node, read.index))
         elif isinstance(primitive, p.Pad | p.Concat):
             for part, index, _ in indexing.pieces(node, read.index):
-                self._read(part, read, index, read.times * usual(part.count, self.hints) / count)
+                self._read(part, read, index, read.times * size_hint(part.count, self.hints) / count)
         elif isinstance(primitive, p.Reduce):
             read.kernel.rows = indexing.loop_axes_in(read.index)
             axes, index = read.kernel.reductions.spread(node.inputs[0], primitive.axes, read.index)
-            self._read(node.inputs[0], read, index, usual_count([*read.kernel.rows, *axes], self.hints))
+            self._read(node.inputs[0], read, index, count_hint([*read.kernel.rows, *axes], self.hints))
         elif isinstance(primitive, p.Gather):
             self._read(node.inputs[0], read, Space.over(node.inputs[0].shape).index)
             self._read_all(node.inputs[1:], read)

@@ -10,7 +10,7 @@ from stoker.ir.graph import Primitive
 from stoker.ir.sizes import Size, Symbol
 from stoker.loops import scalars
 from stoker.loops.buffers import Placement, Storage, ordered_strides
-from stoker.loops.hints import usual
+from stoker.loops.hints import size_hint
 from stoker.loops.scalars import Load, Scalar, extent_of
 from stoker.optimize.indexing import Space
 
@@ -28,7 +28,7 @@ def order_of_reads(element: Scalar, space: Space, hints: Mapping[Symbol, int]) -
     order = list(range(len(space.index)))
     if not loads or len(axes) < 2:
         return tuple(order)
-    largest = max(loads, key=lambda load: (load.buffer.is_aligned, usual(load.buffer.count, hints)))
+    largest = max(loads, key=lambda load: (load.buffer.is_aligned, size_hint(load.buffer.count, hints)))
     places = [place for place in order if sizes.as_symbol(space.index[place])]
     steps = {place: _mean_step(largest.offset, axis, hints) for place, axis in zip(places, axes, strict=True)}
     for place, axis in zip(places, sorted(places, key=lambda place: -steps[place]), strict=True):
@@ -38,7 +38,7 @@ def order_of_reads(element: Scalar, space: Space, hints: Mapping[Symbol, int]) -
 
 def _mean_step(offset: Size, axis: Symbol, hints: Mapping[Symbol, int]) -> float:
     """How far the offset moves for a step along the axis. An index from data is taken to follow the axes behind it."""
-    span = max(usual(extent_of(axis), hints) - 1, 1)
+    span = max(size_hint(extent_of(axis), hints) - 1, 1)
 
     def offset_at(position: int) -> int:
         values = {symbol: hints.get(symbol, 0) for symbol in sizes.symbols_of([offset])}
@@ -49,7 +49,7 @@ def _mean_step(offset: Size, axis: Symbol, hints: Mapping[Symbol, int]) -> float
 
 
 def order_of(placement: Placement, hints: Mapping[Symbol, int]) -> tuple[int, ...]:
-    steps = [abs(usual(stride, hints)) or float("inf") for stride in placement.strides]
+    steps = [abs(size_hint(stride, hints)) or float("inf") for stride in placement.strides]
     return tuple(sorted(range(len(steps)), key=lambda axis: -steps[axis]))
 
 

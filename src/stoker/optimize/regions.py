@@ -17,7 +17,7 @@ from stoker.loops.buffers import Buffer, Placement, whole
 from stoker.loops.keys import fingerprint
 from stoker.loops.merging import merge_axes
 from stoker.loops.nests import Nest, Store, parts_of, store
-from stoker.loops.regions import Operand, Region, Tensor
+from stoker.loops.regions import Operand, Region, StoredTensor
 from stoker.loops.scalars import Accumulator, Load, Reduction, Scalar
 from stoker.optimize import indexing
 from stoker.optimize.fusion import epilogue_indices
@@ -66,7 +66,7 @@ class _Region(Region):
         self.name = " + ".join(self.origin.nodes) or f"copy of {value.names[0] if value.names else value.type}"
         self.anchor, self.operands, self.precision = None, (), placement.buffer.dtype
         self.shape, self.accumulator_dtype = value.shape, working_dtype(value.dtype)
-        self.tensors = (Tensor(tuple(value.names), placement),)
+        self.tensors = (StoredTensor(tuple(value.names), placement),)
         self._placement, self._hints = placement, hints
 
     @property

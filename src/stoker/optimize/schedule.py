@@ -13,7 +13,7 @@ from stoker.ir.trace import retrace
 from stoker.loops import scalars
 from stoker.loops.buffers import Buffer, Placement, Storage, whole
 from stoker.loops.nests import Nest, store
-from stoker.loops.regions import Operand, Region, Tensor
+from stoker.loops.regions import Operand, Region, StoredTensor
 from stoker.loops.steps import Append, Branch, Call, Check, Copy, Define, Program, Read, Repeat, Step
 from stoker.optimize import indexing, layout, regions
 from stoker.optimize.exposure import tensors_in
@@ -211,7 +211,7 @@ class _Scheduler:
         placement = self._place(value, layout.order_of_reads(element, space, self.hints))
         if not self._follows(value, placement):
             stores = (store(placement.buffer, placement.at(space.index), element),)
-            order, tensors = layout.order_of(placement, self.hints), (Tensor(tuple(value.names), placement),)
+            order, tensors = layout.order_of(placement, self.hints), (StoredTensor(tuple(value.names), placement),)
             self._open(OpenNest(value, space, order, stores, tuple(lowering.nodes), tensors))
 
     def _open(self, nest: OpenNest) -> None:

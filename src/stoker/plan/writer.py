@@ -104,7 +104,7 @@ def _write_target(build: TargetBuild, store: WeightStore) -> tuple[tables.Target
     gpu = target.device == "cuda"
     launches = list(launches_of(program.steps))
     may_fault = any(isinstance(argument, Fault) for launch in launches for argument in launch.arguments)
-    spoiling = fetched.launches(target.spoil(program.outputs) if may_fault else ())
+    spoiling = fetched.launches(target.poison(program.outputs) if may_fault else ())
     assert spoiling is not None
     for_layers = list(dict.fromkeys(launch.kernel for launch in (*launches, *spoiling)))
     for_weights = list(dict.fromkeys(launch.kernel for each in program.preparations for launch in each.launches))

@@ -1,4 +1,4 @@
-"""Holds the contests that choose a tactic for each region of a program, and for runs of neighbouring ones."""
+"""Chooses a tactic for each region of a program, and for runs of neighbouring ones."""
 
 from __future__ import annotations
 
@@ -10,14 +10,14 @@ from dataclasses import dataclass
 from stoker.ir import sizes
 from stoker.ir.primitives import Sort, Suppress
 from stoker.ir.sizes import Symbol
-from stoker.loops.hints import usual
+from stoker.loops.hints import size_hint
 from stoker.loops.kernels import Candidate, Launch, Target
 from stoker.loops.regions import Region
 from stoker.loops.steps import Program, walk_steps
 from stoker.tune import survey
 from stoker.tune.cache import Timing, TimingCache
-from stoker.tune.contests import Contest, contest_key, depth, operations, weights_of
 from stoker.tune.progress import Progress
+from stoker.tune.tasks import TuningTask, depth, operations, task_key, weights_of
 
 PLAIN = "loops"
 """The tactic that every region has: its generated loop nests."""
@@ -58,12 +58,12 @@ class Chooser:
         self.points = [Point(program.hints, is_timed=True), *tuning.points]
         self.runnable = [survey.runnable_regions(program.steps, point.hints) for point in self.points]
         self.can_time: bool | None = None
-        self.contests: dict[str, Contest] = {}
-        self.entered: dict[tuple[Run, int], Contest] = {}
+        self.tasks: dict[str, TuningTask] = {}
+        self.entered: dict[tuple[Run, int], TuningTask] = {}
         self.offers: dict[tuple[Run, int], dict[str, Candidate]] = {}
 
     def run(self) -> dict[Region, Run]:
-        """Settles every contest, and returns the run that each region joins, if any."""
+        """Settles every task, and returns the run that each region joins, if any."""
         regions = [step for step in walk_steps(self.program.steps) if isinstance(step, Region)]
         for region in regions:
             _log.debug("fused into one layer: %s", region.name)
@@ -92,7 +92,7 @@ class Chooser:
             else:
                 offered = list(self.target.joint_candidates(run, hints))
                 resort = [self._separately(run)] if offered else []
-            allowed = [c for c in offered if limit is None or not resort or usual(c.workspace, hints) <= limit]
+            allowed = [c for c in offered if limit is None or not resort or size_hint(c.workspace, hints) <= limit]
             for candidate in offered:
                 if candidate not in allowed:
                     _log.debug("%s: skipped %s: it needs more workspace than the limit", run[0].name, candidate.name)
@@ -112,7 +112,9 @@ class Chooser:
         """The points at which an anchor's work differs enough from that at the others to choose again."""
         if region.anchor is None or len(self.offered((region,), 0)) < 3:
             return []
-        work, depths = ([usual(size, at.hints) for at in self.points] for size in (operations(region), depth(region)))
+        work, depths = (
+            [size_hint(size, at.hints) for at in self.points] for size in (operations(region), depth(region))
+        )
 
         def are_far(point: int, other: int) -> bool:
             pairs = (work[point], work[other]), (depths[point], depths[other])
@@ -124,37 +126,37 @@ class Chooser:
                 chosen.append(point)
         return chosen[1:]
 
-    # Contests
+    # Tuning tasks
 
-    def _enter(self, run: Run, point: int) -> Contest | None:
-        """The contest for these regions, which equal ones share. Plain loops with no rival need none."""
+    def _enter(self, run: Run, point: int) -> TuningTask | None:
+        """The task for these regions, which equal ones share. Plain loops with no rival need none."""
         offered, hints = self.offered(run, point), self.points[point].hints
         if list(offered) == [PLAIN]:
             return None
-        key = contest_key(run, hints)
-        if key not in self.contests:
+        key = task_key(run, hints)
+        if key not in self.tasks:
             ranked = sorted(offered.values(), key=lambda candidate: candidate.cost)
-            contest = self.contests[key] = Contest(run, hints, ranked, self._is_worth_timing(run, point))
+            task = self.tasks[key] = TuningTask(run, hints, ranked, self._is_worth_timing(run, point))
             for candidate in list(ranked):
-                if not usual(candidate.guard.condition, hints):
-                    contest.skip(candidate, "it does not take these sizes")
+                if not size_hint(candidate.guard.condition, hints):
+                    task.skip(candidate, "it does not take these sizes")
             if point:
-                self._keep_those_sharing_weights(contest)
-            most = self.target.candidates_at_level[self.tuning.level] if contest.is_timed else len(ranked)
-            for place, candidate in enumerate(list(contest.candidates)):
+                self._keep_those_sharing_weights(task)
+            most = self.target.candidates_at_level[self.tuning.level] if task.is_timed else len(ranked)
+            for place, candidate in enumerate(list(task.candidates)):
                 if place and (candidate.cost == math.inf or (place >= most and candidate.name != SEPARATE)):
-                    contest.skip(candidate, "its estimate is too slow")
-        self.entered[run, point] = self.contests[key]
-        return self.contests[key]
+                    task.skip(candidate, "its estimate is too slow")
+        self.entered[run, point] = self.tasks[key]
+        return self.tasks[key]
 
-    def _keep_those_sharing_weights(self, contest: Contest) -> None:
-        usual_weights = weights_of(self.winner(tuple(contest.regions), 0).launches())
-        most = self.target.candidates_at_level[max(self.tuning.level - 1, 0)] if contest.is_timed else 1
-        for candidate in list(contest.candidates):
-            if contest.candidates.index(candidate) >= most:
-                contest.skip(candidate, "its estimate is too slow")
-            elif not weights_of(contest.launches(candidate)).keys() <= usual_weights.keys():
-                contest.skip(candidate, "it would need a second copy of the weights")
+    def _keep_those_sharing_weights(self, task: TuningTask) -> None:
+        usual_weights = weights_of(self.winner(tuple(task.regions), 0).launches())
+        most = self.target.candidates_at_level[max(self.tuning.level - 1, 0)] if task.is_timed else 1
+        for candidate in list(task.candidates):
+            if task.candidates.index(candidate) >= most:
+                task.skip(candidate, "its estimate is too slow")
+            elif not weights_of(task.launches(candidate)).keys() <= usual_weights.keys():
+                task.skip(candidate, "it would need a second copy of the weights")
 
     def _is_worth_timing(self, run: Run, point: int) -> bool:
         hints = self.points[point].hints
@@ -166,8 +168,8 @@ class Chooser:
             and all(
                 region.anchor is not None or (len(region.nests) == 1 and not region.nests[0].ordered) for region in run
             )
-            and usual(sizes.total(map(operations, run)), hints) >= _LEAST_TIMED_OPERATIONS
-            and usual(sizes.total(buffer.nbytes for buffer in buffers), hints) <= _MOST_TIMED_BYTES
+            and size_hint(sizes.total(map(operations, run)), hints) >= _LEAST_TIMED_OPERATIONS
+            and size_hint(sizes.total(buffer.nbytes for buffer in buffers), hints) <= _MOST_TIMED_BYTES
         ):
             return False
         if self.can_time is None:
@@ -177,54 +179,54 @@ class Chooser:
                 bench.close()
         return self.can_time
 
-    def settle(self, phase: str, entered: Iterable[Contest | None]) -> None:
-        contests = list({id(contest): contest for contest in entered if contest is not None}.values())
-        keys = {id(contest): contest.cache_key(self.target) for contest in contests}
-        for contest in contests:
-            known = self.tuning.cache.entries.get(keys[id(contest)]) if contest.is_timed else None
-            if known is not None and any(candidate.name == known.tactic for candidate in contest.candidates):
-                contest.candidates.sort(key=lambda candidate: candidate.name != known.tactic)
-                contest.seconds = known.seconds
-                _log.debug("%s: %s is in the timing cache", contest.name, known.tactic)
-            contest.is_timed = contest.is_timed and contest.seconds is None and len(contest.candidates) > 1
-        self._drop_those_that_do_not_compile(contests)
+    def settle(self, phase: str, entered: Iterable[TuningTask | None]) -> None:
+        tasks = list({id(task): task for task in entered if task is not None}.values())
+        keys = {id(task): task.cache_key(self.target) for task in tasks}
+        for task in tasks:
+            known = self.tuning.cache.entries.get(keys[id(task)]) if task.is_timed else None
+            if known is not None and any(candidate.name == known.tactic for candidate in task.candidates):
+                task.candidates.sort(key=lambda candidate: candidate.name != known.tactic)
+                task.seconds = known.seconds
+                _log.debug("%s: %s is in the timing cache", task.name, known.tactic)
+            task.is_timed = task.is_timed and task.seconds is None and len(task.candidates) > 1
+        self._drop_those_that_do_not_compile(tasks)
         if self.can_time is False:
-            self._keep_runners_up([contest for contest in contests if contest.hints is self.program.hints])
-        for contest in self.tuning.progress.track(phase, [contest for contest in contests if contest.is_timed]):
-            contest.run(self.target)
-            if contest.seconds is not None:
-                self.tuning.cache.entries[keys[id(contest)]] = Timing(contest.candidates[0].name, contest.seconds)
+            self._keep_runners_up([task for task in tasks if task.hints is self.program.hints])
+        for task in self.tuning.progress.track(phase, [task for task in tasks if task.is_timed]):
+            task.run(self.target)
+            if task.seconds is not None:
+                self.tuning.cache.entries[keys[id(task)]] = Timing(task.candidates[0].name, task.seconds)
 
-    def _keep_runners_up(self, contests: Sequence[Contest]) -> None:
+    def _keep_runners_up(self, tasks: Sequence[TuningTask]) -> None:
         large = [
-            c for c in contests if usual(sizes.total(map(operations, c.regions)), c.hints) >= _LEAST_TIMED_OPERATIONS
+            c for c in tasks if size_hint(sizes.total(map(operations, c.regions)), c.hints) >= _LEAST_TIMED_OPERATIONS
         ]
-        rivals = [(contest, rival) for contest in large for rival in contest.rivals(_RUNNERS_UP)]
+        rivals = [(task, rival) for task in large for rival in task.rivals(_RUNNERS_UP)]
         compiled = self.target.compile([at.kernel for c, rival in rivals for at in c.launches(rival)]).kernels
-        for contest, rival in rivals:
-            if all(launch.kernel in compiled for launch in contest.launches(rival)):
-                contest.runners_up.append(rival.name)
+        for task, rival in rivals:
+            if all(launch.kernel in compiled for launch in task.launches(rival)):
+                task.runners_up.append(rival.name)
 
-    def _drop_those_that_do_not_compile(self, contests: Sequence[Contest]) -> None:
-        """Compile all that will be timed, and the favourite of every other contest, side by side."""
-        while wanted := [(c, each) for c in contests for each in (c.candidates if c.is_timed else c.candidates[:1])]:
-            kernels = {launch.kernel: None for contest, each in wanted for launch in contest.launches(each)}
+    def _drop_those_that_do_not_compile(self, tasks: Sequence[TuningTask]) -> None:
+        """Compile all that will be timed, and the favourite of every other task, side by side."""
+        while wanted := [(c, each) for c in tasks for each in (c.candidates if c.is_timed else c.candidates[:1])]:
+            kernels = {launch.kernel: None for task, each in wanted for launch in task.launches(each)}
             compiled = self.target.compile(list(kernels)).kernels
             failed = [(c, each) for c, each in wanted if any(at.kernel not in compiled for at in c.launches(each))]
-            for contest, candidate in failed:
-                contest.skip(candidate, "it does not fit this processor")
-            contests = [contest for contest, _ in failed if not contest.is_timed]
+            for task, candidate in failed:
+                task.skip(candidate, "it does not fit this processor")
+            tasks = [task for task, _ in failed if not task.is_timed]
 
     def winner(self, run: Run, point: int) -> Candidate:
-        offered, contest = self.offered(run, point), self.entered.get((run, point))
-        names = [candidate.name for candidate in contest.candidates] if contest else []
+        offered, task = self.offered(run, point), self.entered.get((run, point))
+        names = [candidate.name for candidate in task.candidates] if task else []
         if name := next((name for name in names if name in offered), None):
             return offered[name]
         return self.winner(run, 0) if point else list(offered.values())[-1]
 
     def seconds(self, run: Run) -> float:
-        contest = self.entered.get((run, 0))
-        return contest.seconds if contest and contest.seconds is not None else self.winner(run, 0).cost
+        task = self.entered.get((run, 0))
+        return task.seconds if task and task.seconds is not None else self.winner(run, 0).cost
 
     def _best_runs(self, runs: Sequence[Run]) -> dict[Region, Run]:
         """The run that each region joins. Of those that overlap, the one that saves most is taken."""

@@ -16,7 +16,7 @@ from stoker.ir.operations import OPERATIONS, compute, identity_of
 from stoker.ir.sizes import Size, Symbol
 from stoker.loops import scalars
 from stoker.loops.buffers import Buffer, Placement
-from stoker.loops.hints import usual, usual_count
+from stoker.loops.hints import count_hint, size_hint
 from stoker.loops.nests import Store, parts_of
 from stoker.loops.regions import Region
 from stoker.loops.scalars import Accumulator, Apply, Checked, Literal, Load, Lookup, Position, Reduction, Scalar
@@ -41,7 +41,7 @@ class Contents:
         return self.arrays[buffer]
 
     def _noise(self, buffer: Buffer) -> Array:
-        count = usual(buffer.count, self.hints)
+        count = size_hint(buffer.count, self.hints)
         length = min(count, _PATTERN_LENGTH)
         pattern: Array
         if buffer.dtype in INTEGERS or buffer.dtype == BOOL:
@@ -53,10 +53,14 @@ class Contents:
 
     def tensor(self, placement: Placement) -> Array:
         flat = self[placement.buffer]
-        shape = [usual(extent, self.hints) for extent in placement.shape]
-        strides = [usual(stride, self.hints) * flat.itemsize for stride in placement.strides]
+        shape = [size_hint(extent, self.hints) for extent in placement.shape]
+        strides = [size_hint(stride, self.hints) * flat.itemsize for stride in placement.strides]
         return np.ndarray(
-            shape, flat.dtype, flat.view(np.uint8).data, usual(placement.offset, self.hints) * flat.itemsize, strides
+            shape,
+            flat.dtype,
+            flat.view(np.uint8).data,
+            size_hint(placement.offset, self.hints) * flat.itemsize,
+            strides,
         )
 
 
@@ -105,7 +109,7 @@ class _Interpreter:
         raise AssertionError(scalar)
 
     def _reduce(self, reduction: Reduction) -> Array:
-        extents = [usual(scalars.extent_of(axis), self._contents.hints) for axis in reduction.axes]
+        extents = [size_hint(scalars.extent_of(axis), self._contents.hints) for axis in reduction.axes]
         steps = np.indices(extents).reshape(len(extents), -1, 1)
         inner = _Interpreter(self._contents, {**self._axes, **dict(zip(reduction.axes, steps, strict=True))})
         inner._known = {part: value for part, value in self._known.items() if isinstance(part, Reduction)}
@@ -157,7 +161,7 @@ def _leading_sample(regions: Sequence[Region], hints: Mapping[Symbol, int]) -> A
     is_plain = all(region.result.shape == region.shape for region in regions[:-1])
     if not is_plain or not all(isinstance(region.anchor, kinds) for region in regions):
         return None
-    length, *rest = (usual(extent, hints) for extent in regions[-1].shape)
+    length, *rest = (size_hint(extent, hints) for extent in regions[-1].shape)
     count = max(_MOST_CHECKED_STEPS // max(math.prod(rest), 1), 2)
     return np.linspace(0, length - 1, count).round().astype(INT64) if count < length else None
 
@@ -183,7 +187,7 @@ def _written(
     if region.anchor is None:
         (nest,) = region.nests
         axes, stores = nest.rows + nest.columns, nest.stores
-        longest = max((usual_count(reduction.axes, hints) for reduction in nest.reductions), default=1)
+        longest = max((count_hint(reduction.axes, hints) for reduction in nest.reductions), default=1)
         most = most and max(most // max(longest, 1), 4)
     else:
         operands = [contents.tensor(operand.placement) for operand in region.operands]
@@ -191,13 +195,13 @@ def _written(
         widened = [x.astype(working_dtype(x.dtype), copy=False) if x.dtype in FLOATS else x for x in operands]
         (product,) = evaluate_primitive(region.anchor, widened, dict(hints))
         if sample is not None:
-            few, product = product, np.empty((usual(region.shape[0], hints), *product.shape[1:]), product.dtype)
+            few, product = product, np.empty((size_hint(region.shape[0], hints), *product.shape[1:]), product.dtype)
             product[sample] = few
         axes = tuple(map(sizes.new_axis, region.shape))
         index = tuple(axis.size for axis in axes)
         own = Accumulator(scalars.memory_dtype(region.result.buffer), index)
         stores = region.epilogue(index) or (Store(region.result.buffer, region.result.at(index), own),)
-    extents = [usual(scalars.extent_of(axis), hints) for axis in axes]
+    extents = [size_hint(scalars.extent_of(axis), hints) for axis in axes]
     extents = extents if sample is None else [len(sample), *extents[1:]]
     count = math.prod(extents)
     points = np.arange(count)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from stoker.ir import sizes
 from stoker.ir.sizes import Size, Symbol
 from stoker.loops.buffers import Buffer, Storage
-from stoker.loops.hints import usual
+from stoker.loops.hints import size_hint
 from stoker.loops.regions import Region
 from stoker.loops.steps import Append, Branch, Call, Check, Copy, Read, Repeat, Step, walk_steps
 
@@ -21,7 +21,7 @@ def runnable_regions(steps: Sequence[Step], hints: Mapping[Symbol, int]) -> set[
 
     def visit(block: Sequence[Step], invalid: frozenset[Symbol]) -> None:
         def unless(condition: Size) -> frozenset[Symbol]:
-            return invalid if usual(condition, hints) else invalid | sizes.symbols_of([condition])
+            return invalid if size_hint(condition, hints) else invalid | sizes.symbols_of([condition])
 
         for step in block:
             if isinstance(step, Check):
@@ -35,7 +35,7 @@ def runnable_regions(steps: Sequence[Step], hints: Mapping[Symbol, int]) -> set[
                 counts = [buffer.count for buffer in (step.result.buffer, *step.reads)]
                 offsets = [x.placement.offset for x in step.operands if not x.is_constant]
                 used = sizes.symbols_of([*counts, *offsets, *step.shape])
-                if invalid.isdisjoint(used) and all(usual(count, hints) > 0 for count in counts):
+                if invalid.isdisjoint(used) and all(size_hint(count, hints) > 0 for count in counts):
                     found.add(step)
 
     visit(steps, frozenset())

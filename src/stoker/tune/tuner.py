@@ -13,13 +13,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from stoker.ir import sizes
 from stoker.ir.graph import Origin
 from stoker.ir.sizes import Size, Symbol
-from stoker.loops.hints import usual
+from stoker.loops.hints import size_hint
 from stoker.loops.kernels import Candidate, Guard, Target
 from stoker.loops.regions import Region
 from stoker.loops.steps import Branch, Choice, Layer, Program, Repeat, Step, walk_steps
 from stoker.tune.choosing import SEPARATE, Chooser, Run, Tuning
-from stoker.tune.contests import depth, operations
 from stoker.tune.library import library_winners
+from stoker.tune.tasks import depth, operations
 
 _SHORT_NAMES = {
     "float32": "fp32",
@@ -50,9 +50,9 @@ class _Assembler:
         self._names: Counter[str] = Counter()
 
     def _choice(self, run: Run, point: int, limit: Size = 1) -> Choice:
-        winner, contest = self._chooser.winner(run, point), self._chooser.entered.get((run, point))
-        is_own = contest is not None and contest.regions == run and winner in contest.candidates
-        launches = contest.launches(winner) if contest and is_own else winner.launches()
+        winner, task = self._chooser.winner(run, point), self._chooser.entered.get((run, point))
+        is_own = task is not None and task.regions == run and winner in task.candidates
+        launches = task.launches(winner) if task and is_own else winner.launches()
         return Choice(winner.name, Guard(winner.guard.condition * limit, winner.guard.aligned), tuple(launches))
 
     def _last_resort(self, run: Run) -> Choice:
@@ -92,12 +92,12 @@ class _Assembler:
 
     def _runners_up(self, run: Run) -> list[Choice]:
         """Where estimates had to choose, the next best are kept, for the machine itself to time."""
-        contest, offered = self._chooser.entered.get((run, 0)), self._chooser.offered(run, 0)
-        if self._chooser.can_time is not False or contest is None:
+        task, offered = self._chooser.entered.get((run, 0)), self._chooser.offered(run, 0)
+        if self._chooser.can_time is not False or task is None:
             return []
         return [
             Choice(name, offered[name].guard, tuple(offered[name].launches()), runner_up=True)
-            for name in contest.runners_up
+            for name in task.runners_up
             if name in offered
         ]
 
@@ -139,7 +139,7 @@ class _Assembler:
 
 def _ranges(size: Size, hints: Mapping[int, Hints]) -> Iterator[tuple[dict[int, Hints], Size]]:
     """The points at each value of `size`, from the least, and whether it is at most halfway, by ratio, to the next."""
-    values = {point: usual(size, at) for point, at in hints.items()}
+    values = {point: size_hint(size, at) for point, at in hints.items()}
     for value, larger in itertools.pairwise([*sorted(set(values.values())), 0]):
         is_within = sizes.less_equal(size, math.isqrt(value * larger)) if larger else 1
         yield {point: at for point, at in hints.items() if values[point] == value}, is_within

@@ -17,7 +17,7 @@ def test_each_repeat_has_weights_of_its_own_and_nothing_is_left_behind(monkeypat
     (launch,) = problem.tactic("").launches()
     weight = next(place for place, buffer in enumerate(launch.arguments) if buffer.recipe)
     seen = []
-    gpu.run_kernel = lambda run: seen.append(run.parameter(weight) if run.name.startswith("matmul") else None)
+    gpu.run_kernel = lambda run: seen.append(run.parameter(weight) if run.name.startswith("gemm") else None)
 
     with contextlib.closing(CudaBench(problem.target.compile, Gpu(), {})) as bench:
         (seconds,) = bench.time([[launch]])

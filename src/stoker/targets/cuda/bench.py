@@ -36,7 +36,7 @@ _L2_PROMOTION_128_BYTES = 2
 def _flush_launch(gpu: cuda.Gpu) -> Launch:
     """Fills the cache by reading. Writing would leave lines that the contender has to wait for as it evicts them."""
     blocks = 2 * gpu.attribute(_L2_BYTES) // (INT32.itemsize * _FLUSH_BLOCK) + 1
-    writer = KernelWriter("flush", describe_gpu(gpu), narrow=True)
+    writer = KernelWriter("flush", describe_gpu(gpu), int32=True)
     filler = writer.parameters.pointer(Buffer(INT32, (blocks, _FLUSH_BLOCK)))
     writer.body.block.line(
         f"tl.load({filler} + tl.program_id(0) * {_FLUSH_BLOCK} + tl.arange(0, {_FLUSH_BLOCK}), volatile=True)"
@@ -74,7 +74,7 @@ class CudaBench(Bench):
         self._gpu.synchronize(self._stream)
         return content
 
-    def spoil(self, buffer: Buffer, count: int) -> None:
+    def poison(self, buffer: Buffer, count: int) -> None:
         self._gpu.driver.call(
             "cuMemsetD8Async", self._address(buffer), 0xFF, count * buffer.dtype.itemsize, self._stream
         )

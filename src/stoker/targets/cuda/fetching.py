@@ -23,7 +23,7 @@ def fetching_launch(launch: Launch, places: Mapping[Symbol, tuple[Buffer, int]],
         return None
     resident = min(max(_WARPS_PER_MULTIPROCESSOR // kernel.warps, 1), 8) * gpu.multiprocessors
     workers = int(min(sizes.bounds(blocks)[1], resident))
-    writer = KernelWriter(kernel.kind, gpu, narrow=False)
+    writer = KernelWriter(kernel.kind, gpu, int32=False)
     scope, parameters = writer.body, writer.parameters
     used = sizes.symbols_of(size for size in (blocks, *launch.arguments) if isinstance(size, Expr))
     for symbol, (buffer, position) in places.items():

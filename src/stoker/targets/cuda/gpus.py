@@ -38,11 +38,11 @@ class GpuModel:
         return frozenset(dtype for dtype, since in _TENSOR_CORES_SINCE.items() if self.sm >= since)
 
     @property
-    def has_dependent_launch(self) -> bool:
+    def has_pdl(self) -> bool:
         return self.sm >= 90
 
     @property
-    def has_copy_engine(self) -> bool:
+    def has_tma(self) -> bool:
         """Hopper's TMA, and the clusters of blocks that came with it."""
         return self.sm >= 90 and self.ptx_version is None
 

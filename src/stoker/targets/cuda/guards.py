@@ -12,12 +12,12 @@ from stoker.loops.kernels import Guard
 from stoker.loops.nests import Store, count_of, parts_of
 from stoker.loops.scalars import Load, Position, Reduction
 
-_NARROW_LIMIT = 2**30
+_INT32_LIMIT = 2**30
 """Half of what fits, which leaves room for the tails of tiles."""
 
 
 def fast_guard(stores: Sequence[Store], extents: Iterable[Size] = (), operands: Iterable[Buffer] = ()) -> Guard:
-    """The guard under which `KernelWriter` may take `narrow=True` and these `aligned` buffers.
+    """The guard under which `KernelWriter` may take `int32=True` and these `aligned` buffers.
 
     `extents` are the lengths of the kernel's own loops, and `operands` what it reads besides the stores' loads.
     The condition is 0 where a static size is too large.
@@ -33,7 +33,7 @@ def fast_guard(stores: Sequence[Store], extents: Iterable[Size] = (), operands: 
     for formula in (*indices, *(size for access in accesses for size in (access.offset, access.mask))):
         largest += map(_magnitude, _exact_operands(formula))
         largest += (abs(coefficient) for _, coefficient in sizes.terms_of(formula))
-    condition = sizes.product(sizes.less(size, _NARROW_LIMIT) for size in _greatest(largest))
+    condition = sizes.product(sizes.less(size, _INT32_LIMIT) for size in _greatest(largest))
     return Guard(condition, tuple(buffer for buffer in buffers if not buffer.is_aligned))
 
 
@@ -53,7 +53,7 @@ def _exact_operands(size: Size) -> Iterator[Size]:
 def _magnitude(size: Size) -> Size:
     """A size that the host can compute, and that the absolute value of this one never exceeds."""
     low, high = sizes.bounds(size)
-    if max(-low, high) < _NARROW_LIMIT:
+    if max(-low, high) < _INT32_LIMIT:
         return int(max(-low, high))
     if not _is_indexed(size):
         return sizes.maximum(size, -size)
@@ -62,7 +62,7 @@ def _magnitude(size: Size) -> Size:
 
 
 def _atom_magnitude(atom: Atom) -> Size:
-    if not _is_indexed(atom.size) or (math.isfinite(atom.high) and max(-atom.low, atom.high) < _NARROW_LIMIT):
+    if not _is_indexed(atom.size) or (math.isfinite(atom.high) and max(-atom.low, atom.high) < _INT32_LIMIT):
         return _magnitude(atom.size)
     if isinstance(atom, Symbol):
         assert atom.below is not None
@@ -80,6 +80,6 @@ def _greatest(candidates: Iterable[Size]) -> list[Size]:
     """Those that may reach the limit, without any that another is known to exceed."""
     kept: list[Size] = []
     for size in dict.fromkeys(candidates):
-        if sizes.bounds(size)[1] >= _NARROW_LIMIT and not any(sizes.at_most(size, other) for other in kept):
+        if sizes.bounds(size)[1] >= _INT32_LIMIT and not any(sizes.at_most(size, other) for other in kept):
             kept = [*(other for other in kept if not sizes.at_most(other, size)), size]
     return kept

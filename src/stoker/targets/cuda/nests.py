@@ -7,14 +7,14 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from stoker.ir import sizes
 from stoker.ir.sizes import Symbol
-from stoker.loops.hints import usual
+from stoker.loops.hints import size_hint
 from stoker.loops.kernels import Candidate, Guard, Launch
 from stoker.loops.nests import Nest, count_of
 from stoker.targets.cuda.gpus import GpuModel
 from stoker.targets.cuda.guards import fast_guard
-from stoker.targets.cuda.points import write_points
-from stoker.targets.cuda.rows import partial_buffers, write_rows
-from stoker.targets.cuda.tiling import Points, Rows, Tiling, tilings
+from stoker.targets.cuda.pointwise import write_pointwise
+from stoker.targets.cuda.reduction import partial_buffers, write_reduction
+from stoker.targets.cuda.tiling import PointwiseTiling, ReductionTiling, Tiling, tilings
 from stoker.targets.cuda.writer import KernelWriter
 
 _BRIEF_STEPS = 8192
@@ -24,28 +24,28 @@ _BRIEF_STEPS = 8192
 def render_nest(nest: Nest, hints: Mapping[Symbol, int], gpu: GpuModel) -> list[Launch]:
     """Right for any sizes and addresses, with no scratch memory."""
     tiling = next(each for each in tilings(nest, hints, gpu) if not _is_split(each))
-    return _render([nest], [tiling], gpu, narrow=_guard([nest]).condition == 1, guard=Guard())
+    return _render([nest], [tiling], gpu, int32=_guard([nest]).condition == 1, guard=Guard())
 
 
 def nest_candidates(nests: Sequence[Nest], hints: Mapping[Symbol, int], gpu: GpuModel) -> Iterator[Candidate]:
     """The nests with 32-bit indices and aligned memory, in each tiling that may pay."""
     guard = _guard(nests)
-    narrow = guard.condition != 0
-    guard = guard if narrow else Guard(aligned=guard.aligned)
+    int32 = guard.condition != 0
+    guard = guard if int32 else Guard(aligned=guard.aligned)
     options = [tilings(nest, hints, gpu) for nest in nests]
-    cost = sum(gpu.seconds_to_move(4 * usual(nest.work, hints)) for nest in nests)
-    is_brief = len(nests) == 1 and usual(nests[0].work, hints) <= _BRIEF_STEPS * gpu.multiprocessors
+    cost = sum(gpu.seconds_to_move(4 * size_hint(nest.work, hints)) for nest in nests)
+    is_brief = len(nests) == 1 and size_hint(nests[0].work, hints) <= _BRIEF_STEPS * gpu.multiprocessors
     for rank in range(max(map(len, options), default=0)):
         chosen = [each[min(rank, len(each) - 1)] for each in options]
         scratch = [
             buffer.nbytes
             for nest, tiling in zip(nests, chosen, strict=True)
-            if isinstance(tiling, Rows)
+            if isinstance(tiling, ReductionTiling)
             for buffer in partial_buffers(nest, tiling).values()
         ]
         yield Candidate(
             ", ".join(dict.fromkeys(map(str, chosen))),
-            functools.partial(_render, nests, chosen, gpu, narrow=narrow, guard=guard, is_brief=is_brief),
+            functools.partial(_render, nests, chosen, gpu, int32=int32, guard=guard, is_brief=is_brief),
             cost * (1 + rank / 16),
             guard,
             sizes.total(scratch),
@@ -53,7 +53,7 @@ def nest_candidates(nests: Sequence[Nest], hints: Mapping[Symbol, int], gpu: Gpu
 
 
 def _is_split(tiling: Tiling) -> bool:
-    return isinstance(tiling, Rows) and tiling.splits > 1
+    return isinstance(tiling, ReductionTiling) and tiling.splits > 1
 
 
 def _guard(nests: Sequence[Nest]) -> Guard:
@@ -66,7 +66,7 @@ def _render(
     chosen: Sequence[Tiling],
     gpu: GpuModel,
     *,
-    narrow: bool,
+    int32: bool,
     guard: Guard,
     is_brief: bool = False,
 ) -> list[Launch]:
@@ -74,12 +74,12 @@ def _render(
     for nest, tiling in zip(nests, chosen, strict=True):
         if count_of(nest.rows + nest.columns) == 0:
             continue
-        kind = "points" if isinstance(tiling, Points) else "rows"
+        kind = "pointwise" if isinstance(tiling, PointwiseTiling) else "reduction"
         # A normalisation is too brief for the product after it to fetch its weights meanwhile.
-        yields = is_brief and isinstance(tiling, Rows) and not _is_split(tiling)
-        new_writer = functools.partial(KernelWriter, kind, gpu, narrow=narrow, aligned=guard.aligned, yields=yields)
-        if isinstance(tiling, Points):
-            launches.append(write_points(new_writer(), nest, tiling))
+        yields = is_brief and isinstance(tiling, ReductionTiling) and not _is_split(tiling)
+        new_writer = functools.partial(KernelWriter, kind, gpu, int32=int32, aligned=guard.aligned, yields=yields)
+        if isinstance(tiling, PointwiseTiling):
+            launches.append(write_pointwise(new_writer(), nest, tiling))
         else:
-            launches += write_rows(new_writer, nest, tiling)
+            launches += write_reduction(new_writer, nest, tiling)
     return launches

@@ -69,8 +69,13 @@ _SINGLE = _DOUBLE | {
     "div": "tl.div_rn({0}, {1})",
     "sigmoid": "tl.div_rn(1.0, 1.0 + libdevice.exp(-{0}))",
 }
-_ROUGH = _SINGLE | {"sqrt": "tl.sqrt({0})", "div": "{0} / {1}", "exp": "tl.exp({0})", "sigmoid": "tl.sigmoid({0})"}
-_ROUGH_WITH_TANH = _ROUGH | {"tanh": "fast_tanh({0})", "erf": "fast_erf({0})"}
+_APPROXIMATE = _SINGLE | {
+    "sqrt": "tl.sqrt({0})",
+    "div": "{0} / {1}",
+    "exp": "tl.exp({0})",
+    "sigmoid": "tl.sigmoid({0})",
+}
+_APPROXIMATE_WITH_TANH = _APPROXIMATE | {"tanh": "fast_tanh({0})", "erf": "fast_erf({0})"}
 
 _SMALL_INTEGERS = 1 << 16
 _STEPS = frozenset({"floor", "ceil", "round", "rem", "bitcast"})
@@ -96,10 +101,10 @@ def spell_literal(number: Literal) -> str:
     return f"tl.full((), {value!r}, {type_name(dtype)})"
 
 
-def spell_operation(op: str, dtype: DType, rough_on: GpuModel | None = None) -> str:
+def spell_operation(op: str, dtype: DType, approximate_on: GpuModel | None = None) -> str:
     """A format string for an operation on operands of this type. Given a GPU, it may be as rough as FP16 is."""
-    if dtype == FLOAT32 and rough_on:
-        return (_ROUGH_WITH_TANH if rough_on.has_fast_tanh else _ROUGH)[op]
+    if dtype == FLOAT32 and approximate_on:
+        return (_APPROXIMATE_WITH_TANH if approximate_on.has_fast_tanh else _APPROXIMATE)[op]
     if dtype in FLOATS:
         return (_DOUBLE if dtype == FLOAT64 else _SINGLE)[op]
     return (_BOOLEAN if dtype == BOOL else _INTEGER)[op]
@@ -170,7 +175,7 @@ def _unrounded(x: Scalar) -> tuple[Scalar, int] | None:
     return apply(x.op, inner, literal(last.value - shift, x.dtype)), shift
 
 
-def rough_parts(stores: Sequence[Store], operands: Sequence[Scalar] = ()) -> frozenset[Scalar]:
+def approximable_parts(stores: Sequence[Store], operands: Sequence[Scalar] = ()) -> frozenset[Scalar]:
     """The scalars that end only as 16-bit floats inside the model, and meet no step that would magnify an error."""
     parts = [*parts_of(stores), *walk(operands)]
     exact = [value for value in (*(item.value for item in stores), *operands) if value.dtype not in HALVES]

@@ -17,10 +17,10 @@ _VECTOR_BYTES = 16
 
 
 class Parameters:
-    def __init__(self, *, narrow: bool, aligned: Collection[Buffer]) -> None:
-        self.index_type = "tl.int32" if narrow else "tl.int64"
+    def __init__(self, *, int32: bool, aligned: Collection[Buffer]) -> None:
+        self.index_type = "tl.int32" if int32 else "tl.int64"
         self.arguments: list[Argument] = []
-        self._narrow, self._aligned = narrow, aligned
+        self._int32, self._aligned = int32, aligned
         self._names: dict[tuple[Argument, Parameter], str] = {}
 
     @property
@@ -47,7 +47,7 @@ class Parameters:
         if isinstance(size, int):
             return str(size)
         multiple = math.gcd(sizes.known_multiple(size), _VECTOR_BYTES)
-        return self.name(size, Parameter("i32" if self._narrow and not wide else "i64", multiple))
+        return self.name(size, Parameter("i32" if self._int32 and not wide else "i64", multiple))
 
     def status(self) -> str:
         return self.name(Status(), Parameter("*i32"))

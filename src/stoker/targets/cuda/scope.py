@@ -35,8 +35,8 @@ class Scope:
 
     def __init__(self, block: Block, parameters: Parameters, gpu: GpuModel) -> None:
         self.block, self.parameters, self.gpu = block, parameters, gpu
-        self.rough: frozenset[Scalar] = frozenset()
-        """What may be computed by cheaper approximations; see `rough_parts`."""
+        self.approximable: frozenset[Scalar] = frozenset()
+        """What may be computed by cheaper approximations; see `approximable_parts`."""
         self.accumulator: Term | None = None
         self._positions: dict[Symbol, Term] = {}
         self._masks: dict[Symbol, Term] = {}
@@ -185,11 +185,13 @@ class Scope:
                 return self._load(scalar)
             case Apply(op="cast" | "bitcast"):
                 return self.emit(spell_cast(scalar), *operands)
-            case Apply(op="mul") if scalar in self.rough and self.gpu.has_fast_tanh and (x := silu_argument(scalar)):
+            case Apply(op="mul") if (
+                scalar in self.approximable and self.gpu.has_fast_tanh and (x := silu_argument(scalar))
+            ):
                 return self.emit("fast_silu({})", self._scalars[x])
             case Apply():
-                rough_on = self.gpu if scalar in self.rough else None
-                return self.emit(spell_operation(scalar.op, scalar.arguments[-1].dtype, rough_on), *operands)
+                approximate_on = self.gpu if scalar in self.approximable else None
+                return self.emit(spell_operation(scalar.op, scalar.arguments[-1].dtype, approximate_on), *operands)
             case Checked():
                 value, condition = operands
                 failed = self.mask(condition.axes, self.emit("~{}", condition))

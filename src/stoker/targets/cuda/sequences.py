@@ -14,7 +14,7 @@ from stoker.ir.operations import identity_of
 from stoker.ir.sizes import Shape, Size, Symbol
 from stoker.loops import scalars
 from stoker.loops.buffers import Buffer, Placement
-from stoker.loops.hints import usual
+from stoker.loops.hints import size_hint
 from stoker.loops.kernels import Candidate, Guard, Launch
 from stoker.loops.regions import Region
 from stoker.targets.cuda.blocks import program_index
@@ -41,11 +41,11 @@ class _Setting:
     region: Region
     hints: Mapping[Symbol, int]
     gpu: GpuModel
-    narrow: bool
+    int32: bool
 
     @property
     def index_dtype(self) -> DType:
-        return INT32 if self.narrow else INT64
+        return INT32 if self.int32 else INT64
 
     def room_for(self, count: Size, most: int) -> int:
         return power_of_two(room_for(count, self.hints), most)
@@ -55,7 +55,7 @@ class _Call:
     """A kernel that is one call of a device function. `index` is the block's place in the grid."""
 
     def __init__(self, setting: _Setting, module: str, function: str, grid: Shape) -> None:
-        self.writer = KernelWriter(function, setting.gpu, narrow=setting.narrow)
+        self.writer = KernelWriter(function, setting.gpu, int32=setting.int32)
         self.writer.use(f"stoker.targets.cuda.device.{module}", function)
         self.index = program_index(self.writer.body, grid)
         self._function, self._grid = function, grid
@@ -100,7 +100,7 @@ def _sort(setting: _Setting) -> list[Launch]:
     while not is_sorted:
         _, runs, kept = keys.shape
         # The last pass merges however many runs are left, so any length is sorted.
-        is_sorted = usual(runs, setting.hints) <= 2 * _MERGED_AT_ONCE
+        is_sorted = size_hint(runs, setting.hints) <= 2 * _MERGED_AT_ONCE
         merged = sorted_runs(run * _MERGED_AT_ONCE)
         outcome = (runs, 1, count) if is_sorted else (_MERGED_AT_ONCE, *merged[0].shape[1:])
         width = setting.room_for(runs, _MERGED_AT_ONCE)
@@ -119,7 +119,7 @@ def _suppress(setting: _Setting) -> list[Launch]:
     boxes, scores, overlap, floor = (operand.placement for operand in region.operands)
     groups, classes, length = scores.shape
     rows, most = groups * classes, region.shape[2]
-    usual_rows = max(usual(rows, setting.hints), 1)
+    usual_rows = max(size_hint(rows, setting.hints), 1)
     affordable = 1 << math.isqrt(8 * _BYTES_OF_BITS // usual_rows + 1).bit_length() - 1
     longest = int(min(sizes.bounds(length)[1], _MOST_SETTLED_AT_ONCE))
     few = max(power_of_two(longest, min(affordable, _MOST_SETTLED_AT_ONCE)), 32)
@@ -135,7 +135,7 @@ def _suppress(setting: _Setting) -> list[Launch]:
 
     (tile, width), together = _COMPARING_BLOCK, setting.room_for(rows, 128)
     spare_blocks = 4 * setting.gpu.multiprocessors // -(-usual_rows // together)
-    shares = max(min(together * -(-max(usual(length, setting.hints), longest) // tile), spare_blocks), 1)
+    shares = max(min(together * -(-max(size_hint(length, setting.hints), longest) // tile), spare_blocks), 1)
     call = _Call(setting, "suppression", "compare_candidates", (sizes.ceil_div(rows, together), shares))
     group, share = call.index
     memory = boxes, overlap, found_scores, positions, counts, order, beaten
@@ -160,8 +160,8 @@ def _scan(setting: _Setting) -> list[Launch]:
     identity = scalars.literal(identity_of(op, dtype), UINT8 if dtype == BOOL else dtype)
     width = setting.room_for(length, 2048)
     height = setting.room_for(rows, max(512 // width, 1))
-    spare_blocks = 2 * setting.gpu.multiprocessors // max(usual(rows, setting.hints), 1)
-    shares = power_of_two(min(usual(length, setting.hints) // (4 * width), spare_blocks), 256)
+    spare_blocks = 2 * setting.gpu.multiprocessors // max(size_hint(rows, setting.hints), 1)
+    shares = power_of_two(min(size_hint(length, setting.hints) // (4 * width), spare_blocks), 256)
     totals = Buffer(identity.dtype, (rows, shares)) if shares > 1 else None
     launches = []
     for results in (None, region.result) if totals else (region.result,):
@@ -191,15 +191,15 @@ def sequence_candidates(region: Region, hints: Mapping[Symbol, int], gpu: GpuMod
         return
     buffers = [region.result.buffer, *(operand.placement.buffer for operand in region.operands)]
     fits = fast_guard(
-        (), (), [*buffers, *_scratch(write(_Setting(region, hints, gpu, narrow=False)), buffers)]
+        (), (), [*buffers, *_scratch(write(_Setting(region, hints, gpu, int32=False)), buffers)]
     ).condition
-    cost = gpu.seconds_to_move(sum(usual(buffer.nbytes, hints) for buffer in buffers))
-    for narrow in (True, False):
-        if fits != int(not narrow):
-            launches = functools.cache(functools.partial(write, _Setting(region, hints, gpu, narrow)))
+    cost = gpu.seconds_to_move(sum(size_hint(buffer.nbytes, hints) for buffer in buffers))
+    for int32 in (True, False):
+        if fits != int(not int32):
+            launches = functools.cache(functools.partial(write, _Setting(region, hints, gpu, int32)))
             workspace = sizes.total(buffer.nbytes for buffer in _scratch(launches(), buffers))
-            name = f"{type(region.anchor).__name__.lower()} {32 if narrow else 64}-bit"
-            yield Candidate(name, launches, cost * (1 if narrow else 1.5), Guard(fits if narrow else 1), workspace)
+            name = f"{type(region.anchor).__name__.lower()} {32 if int32 else 64}-bit"
+            yield Candidate(name, launches, cost * (1 if int32 else 1.5), Guard(fits if int32 else 1), workspace)
 
 
 def _scratch(launches: Sequence[Launch], own: Sequence[Buffer]) -> list[Buffer]:

@@ -18,15 +18,15 @@ from stoker.runtime.cuda import Gpu
 from stoker.runtime.version import __version__
 from stoker.targets.cuda import templates
 from stoker.targets.cuda.bench import CudaBench
-from stoker.targets.cuda.compile import Binary, compile_kernels, triton_version
 from stoker.targets.cuda.fetching import fetching_launch
+from stoker.targets.cuda.gemm.cublaslt import library_candidate
 from stoker.targets.cuda.gpus import GpuModel
 from stoker.targets.cuda.kernel import TritonKernel
 from stoker.targets.cuda.nests import nest_candidates, render_nest
+from stoker.targets.cuda.poisoning import poison_launch
 from stoker.targets.cuda.sequences import sequence_candidates
-from stoker.targets.cuda.spoiling import spoil_launch
-from stoker.targets.cuda.templates.library import library_candidate
-from stoker.targets.cuda.templates.setting import Setting
+from stoker.targets.cuda.setting import Setting
+from stoker.targets.cuda.toolchain.compile import Binary, compile_kernels, triton_version
 
 _TRITON_POINTERS = 2
 """Triton's kernels end with two parameters for scratch memory, which ours never use."""
@@ -69,8 +69,8 @@ class CudaTarget(Target):
             yield from templates.joint_candidates(regions, self._setting(regions[0], hints))
 
     def library_candidate(self, region: Region, hints: Mapping[Symbol, int]) -> Candidate | None:
-        product = templates.plain_product(region, self._setting(region, hints))
-        found = product and library_candidate(product)
+        gemm = templates.plain_gemm(region, self._setting(region, hints))
+        found = gemm and library_candidate(gemm)
         installed = cublas.find_cublas(self.gpu) if found and self.gpu else None
         return dataclasses.replace(found, name=f"{found.name} {installed.release}") if found and installed else None
 
@@ -84,8 +84,8 @@ class CudaTarget(Target):
             self._last_resorts.add(wrapped.kernel)
         return wrapped
 
-    def spoil(self, outputs: Sequence[Buffer]) -> Sequence[Launch]:
-        return [spoil_launch(outputs, self.model)]
+    def poison(self, outputs: Sequence[Buffer]) -> Sequence[Launch]:
+        return [poison_launch(outputs, self.model)]
 
     def compile(self, kernels: Sequence[Kernel]) -> Compiled:
         wanted = [kernel for kernel in dict.fromkeys(kernels) if isinstance(kernel, TritonKernel)]
@@ -97,9 +97,9 @@ class CudaTarget(Target):
                 'says why. Please report it. Meanwhile the model builds with device="cpu".'
             )
         usable = [(kernel, binary) for kernel in wanted if (binary := self._binaries[kernel])]
-        early = self.model.has_dependent_launch
+        pdl = self.model.has_pdl
         codes: dict[Kernel, KernelCode] = {
-            kernel: KernelCode(number, kernel.symbol, binary.threads, binary.shared_bytes, _TRITON_POINTERS, early)
+            kernel: KernelCode(number, kernel.symbol, binary.threads, binary.shared_bytes, _TRITON_POINTERS, pdl)
             for number, (kernel, binary) in enumerate(usable)
         }
         if LIBRARY in kernels:

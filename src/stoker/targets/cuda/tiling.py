@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from stoker.ir import sizes
 from stoker.ir.sizes import Size, Symbol
-from stoker.loops.hints import usual, usual_count
+from stoker.loops.hints import count_hint, size_hint
 from stoker.loops.nests import Nest, Store, count_of, parts_of
 from stoker.loops.scalars import Load, extent_of, stride_along
 from stoker.targets.cuda.gpus import GpuModel
@@ -22,7 +22,7 @@ _WORTH_TUNING = 1 << 18
 
 
 @dataclass(frozen=True)
-class Points:
+class PointwiseTiling:
     """Each lane has a point of its own, and goes through any reduction alone.
 
     Each group of axes is flattened into one dimension of the block.
@@ -33,11 +33,11 @@ class Points:
     warps: int
 
     def __str__(self) -> str:
-        return f"points {'x'.join(map(str, self.block))} w{self.warps}"
+        return f"pointwise {'x'.join(map(str, self.block))} w{self.warps}"
 
 
 @dataclass(frozen=True)
-class Rows:
+class ReductionTiling:
     """A block has `rows` rows and takes `width` of their elements at a time. `splits` blocks share each row."""
 
     rows: int
@@ -46,10 +46,12 @@ class Rows:
     splits: int = 1
 
     def __str__(self) -> str:
-        return f"rows {self.rows}x{self.width} w{self.warps}" + (f" split {self.splits}" if self.splits > 1 else "")
+        return f"reduction {self.rows}x{self.width} w{self.warps}" + (
+            f" split {self.splits}" if self.splits > 1 else ""
+        )
 
 
-Tiling = Points | Rows
+Tiling = PointwiseTiling | ReductionTiling
 
 
 def power_of_two(count: float, most: int) -> int:
@@ -60,18 +62,18 @@ def power_of_two(count: float, most: int) -> int:
 def tilings(nest: Nest, hints: Mapping[Symbol, int], gpu: GpuModel) -> list[Tiling]:
     """The likeliest first. Only a split needs scratch memory, and an unsplit tiling always follows it."""
     if nest.ordered:
-        return [Points((nest.rows,), (power_of_two(room_for(count_of(nest.rows), hints), 32),), 1)]
+        return [PointwiseTiling((nest.rows,), (power_of_two(room_for(count_of(nest.rows), hints), 32),), 1)]
     found: Sequence[Tiling]
     if not nest.reductions or _is_window(nest, hints, gpu):
-        found = _points(nest, hints, gpu)
+        found = _pointwise(nest, hints, gpu)
     else:
-        found = _rows(nest, hints, gpu)
+        found = _reductions(nest, hints, gpu)
     return list(dict.fromkeys(found))
 
 
 def room_for(count: Size, hints: Mapping[Symbol, int]) -> float:
     """How long a block it is worth having. One that is too short for a larger size costs more than one too long."""
-    return min(sizes.bounds(count)[1], max(usual(count, hints), 32))
+    return min(sizes.bounds(count)[1], max(size_hint(count, hints), 32))
 
 
 def _contiguous_reads(nest: Nest, axes: Sequence[Symbol], hints: Mapping[Symbol, int]) -> Symbol | None:
@@ -82,7 +84,7 @@ def _contiguous_reads(nest: Nest, axes: Sequence[Symbol], hints: Mapping[Symbol,
             moving = [axis for axis in axes if axis in load.symbols]
             for axis in moving:
                 if stride_along(load.offset, axis) in (1, -1):
-                    votes[axis] += min(usual_count(moving, hints), usual(load.buffer.count, hints))
+                    votes[axis] += min(count_hint(moving, hints), size_hint(load.buffer.count, hints))
                     break
     return max(votes, key=votes.__getitem__, default=None)
 
@@ -98,13 +100,13 @@ def _is_window(nest: Nest, hints: Mapping[Symbol, int], gpu: GpuModel) -> bool:
         return False
     if max(taps) <= _SMALL_WINDOW:
         return True
-    fills_the_gpu = usual_count(nest.rows, hints) >= 256 * gpu.multiprocessors
+    fills_the_gpu = count_hint(nest.rows, hints) >= 256 * gpu.multiprocessors
     return sum(taps) <= MOST_UNROLLED and fills_the_gpu and _reads_along_rows(nest, hints)
 
 
-def _points(nest: Nest, hints: Mapping[Symbol, int], gpu: GpuModel) -> list[Points]:
+def _pointwise(nest: Nest, hints: Mapping[Symbol, int], gpu: GpuModel) -> list[PointwiseTiling]:
     axes = nest.rows + nest.columns
-    count = usual_count(axes, hints)
+    count = count_hint(axes, hints)
     accesses: list[Load | Store] = [*nest.stores, *(part for part in parts_of(nest.stores) if isinstance(part, Load))]
     each = min(16 // min(access.buffer.dtype.itemsize for access in accesses), 8)
     if not nest.reductions:
@@ -114,10 +116,10 @@ def _points(nest: Nest, hints: Mapping[Symbol, int], gpu: GpuModel) -> list[Poin
     shapes = [(each, 4)]
     if count >= _WORTH_TUNING:
         shapes += [(each * 2, 4), (max(each // 2, 1), 8)]
-    return [_cut_points(nest, hints, 32 * warps * each, warps) for each, warps in shapes]
+    return [_cut_pointwise(nest, hints, 32 * warps * each, warps) for each, warps in shapes]
 
 
-def _cut_points(nest: Nest, hints: Mapping[Symbol, int], area: int, warps: int) -> Points:
+def _cut_pointwise(nest: Nest, hints: Mapping[Symbol, int], area: int, warps: int) -> PointwiseTiling:
     axes = nest.rows + nest.columns
     if len(axes) > 1:
         *outer, last = axes
@@ -129,17 +131,17 @@ def _cut_points(nest: Nest, hints: Mapping[Symbol, int], area: int, warps: int) 
             height = power_of_two(room_for(extent_of(read), hints), 32)
             width = power_of_two(length, area // height)
             groups = ((*(axis for axis in outer if axis is not read), read), (last,))
-            return Points(groups, (area // width, width), warps)
+            return PointwiseTiling(groups, (area // width, width), warps)
         if not isinstance(extent_of(last), int):
             # Flattening would cost each element a division by a variable.
             width = power_of_two(length, min(area, 128))
-            return Points((tuple(outer), (last,)), (area // width, width), warps)
-    return Points((axes,), (area,), warps)
+            return PointwiseTiling((tuple(outer), (last,)), (area // width, width), warps)
+    return PointwiseTiling((axes,), (area,), warps)
 
 
-def _rows(nest: Nest, hints: Mapping[Symbol, int], gpu: GpuModel) -> list[Rows]:
+def _reductions(nest: Nest, hints: Mapping[Symbol, int], gpu: GpuModel) -> list[ReductionTiling]:
     passes = [count_of(nest.columns), *(count_of(reduction.axes) for reduction in nest.reductions)]
-    length, count = max(usual(each, hints) for each in passes), usual_count(nest.rows, hints)
+    length, count = max(size_hint(each, hints) for each in passes), count_hint(nest.rows, hints)
     room = max(room_for(each, hints) for each in passes)
     most_rows = room_for(count_of(nest.rows), hints)
     if _reads_along_rows(nest, hints):
@@ -152,7 +154,7 @@ def _rows(nest: Nest, hints: Mapping[Symbol, int], gpu: GpuModel) -> list[Rows]:
         rows = power_of_two(most_rows, max(1024 // width, 1))
         while rows * width > 256 and rows > 1 and count < rows * gpu.multiprocessors:
             rows //= 2
-    plain = Rows(rows, width, min(max(rows * width // 256, 1), 16))
+    plain = ReductionTiling(rows, width, min(max(rows * width // 256, 1), 16))
     found = [plain]
     blocks = max(-(-count // rows), 1)
     if length >= 8 * width and blocks < gpu.multiprocessors:

@@ -31,9 +31,9 @@ from stoker.targets.cuda.device.math import *
 
 
 class KernelWriter:
-    """With `narrow`, indices have 32 bits; see `guards.fast_guard` for that and for `aligned`.
+    """With `int32`, indices have 32 bits; see `guards.fast_guard` for that and for `aligned`.
 
-    Where the GPU `has_dependent_launch`, a kernel starts before the one ahead of it has ended. Until its `wait` it
+    Where the GPU `has_pdl`, a kernel starts before the one ahead of it has ended. Until its `wait` it
     may only read weights. That comes first, unless a template places it itself. One that `yields` lets the next
     kernel start even before that.
     """
@@ -43,24 +43,24 @@ class KernelWriter:
         kind: str,
         gpu: GpuModel,
         *,
-        narrow: bool,
+        int32: bool,
         aligned: Collection[Buffer] = (),
         waits_first: bool = True,
         yields: bool = False,
     ) -> None:
-        self.parameters = Parameters(narrow=narrow, aligned=aligned)
+        self.parameters = Parameters(int32=int32, aligned=aligned)
         self.body = Scope(Block(), self.parameters, gpu)
         self._kind, self._gpu = kind, gpu
         self._imports: dict[str, None] = {}
         self._functions: dict[str, tuple[Sequence[str], Block]] = {}
-        if yields and gpu.has_dependent_launch:
+        if yields and gpu.has_pdl:
             self.body.block.line("tl.extra.cuda.gdc_launch_dependents()")
         if waits_first:
             self.wait()
 
     def wait(self, scope: Scope | None = None) -> None:
         """Wait for the kernel before, and then let the next one start, so that it is never more than one ahead."""
-        if self._gpu.has_dependent_launch:
+        if self._gpu.has_pdl:
             (scope or self.body).block.line("tl.extra.cuda.gdc_wait()")
             (scope or self.body).block.line("tl.extra.cuda.gdc_launch_dependents()")
 

@@ -1,0 +1,1 @@
+"""GEMMs and convolutions: microkernels, packing and blocking; Winograd; depthwise."""

@@ -1,0 +1,231 @@
+"""The macrokernel: the loops over the tiles of a GEMM whose B is packed into panels, and its epilogue."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from stoker.ir import sizes
+from stoker.ir.sizes import Size
+from stoker.loops.buffers import Buffer
+from stoker.loops.kernels import THREADS
+from stoker.loops.nests import Store, parts_of
+from stoker.loops.scalars import Load, lookups_in
+from stoker.native import Function, Value
+from stoker.targets.cpu.epilogue import Columns, Stores, first_lanes, pieces
+from stoker.targets.cpu.gemm import microkernel
+from stoker.targets.cpu.gemm.arithmetic import WORD
+from stoker.targets.cpu.gemm.microkernel import Tile
+from stoker.targets.cpu.scope import Scope
+from stoker.targets.cpu.setting import CACHE_LINE, address
+
+Span = tuple[Value, Value]
+
+# A right operand of up to this size stays in a core's own cache while the rows pass by.
+RESIDENT_BYTES = 160 << 10
+_SHORT_DEPTH, _SHORTEST_PREFETCHED_DEPTH = 128, 32
+
+
+@dataclass(frozen=True)
+class PackedGemm:
+    """`stores(row, column)` gets the sum, over the taps and their `words`, of the row's words times the column's.
+
+    Offsets and strides are in elements, and may use axes that the caller binds. The right operand is packed as
+    `[panels][taps][words][tile.width]`. `adjust(scope, row, column, start, sums)` may correct the sums from that
+    column on, which lie `start` columns into the tile; it needs a known number of columns.
+    """
+
+    tile: Tile
+    m: Size
+    n: Size
+    words: Size
+    a: Buffer
+    a_offset: Callable[[Size], Size]
+    b: Buffer
+    b_offset: Size
+    stores: Callable[[Size, Size], Stores]
+    taps: tuple[tuple[int, Size], ...] = ()
+    adjust: Callable[[Scope, Size, Value, int, Value], Value] | None = None
+
+    @property
+    def k_words(self) -> Size:
+        return self.words * math.prod(count for count, _ in self.taps)
+
+    @property
+    def panel_bytes(self) -> Size:
+        return self.k_words * self.tile.step_bytes
+
+    @property
+    def tiles(self) -> Size:
+        return self.tile.count(self.m)
+
+    @property
+    def panels(self) -> Size:
+        return self.tile.panels(self.n)
+
+
+def multiply(
+    scope: Scope, gemm: PackedGemm, tiles: Span | None = None, panels: Span | None = None, prefetch_lines: int = 0
+) -> None:
+    """Computes some tiles of some panels, or all. With `prefetch_lines`, each panel fetches the next as it goes."""
+    f, tile, scope = scope.f, gemm.tile, scope.at({})
+    first_tile, stop_tile = tiles or (f.value(0), scope.size(gemm.tiles))
+    right, panel_bytes = address(scope, gemm.b, gemm.b_offset), scope.size(gemm.panel_bytes)
+    pace = tile.unroll * tile.step_bytes // f.maximum(stop_tile - first_tile, 1)
+    writer = TileWriter(scope, gemm)
+    with f.loop(*(panels or (0, scope.size(gemm.panels)))) as panel:
+        words = right + panel * panel_bytes
+        prefetch = (
+            microkernel.Prefetch(f.variable(words + panel_bytes), pace, prefetch_lines) if prefetch_lines else None
+        )
+        with f.loop(first_tile, stop_tile) as number:
+            writer.write(number, panel * tile.width, words, prefetch)
+
+
+class TileWriter:
+    """Writes the code for one tile: a branch for each height, and the epilogue."""
+
+    def __init__(self, scope: Scope, gemm: PackedGemm) -> None:
+        self._scope, self._gemm, self._row = scope, gemm, sizes.new_axis(gemm.m, "row")
+        self._offset = gemm.a_offset(self._row.size)
+        self._columns = Columns(gemm.n, lambda column: gemm.stores(self._row.size, column))
+        self._item, tile = gemm.a.dtype.itemsize, gemm.tile
+        taps = [(count, scope.size(stride * self._item)) for count, stride in gemm.taps]
+        self._depth = microkernel.Depth(scope.size(gemm.words), taps)
+        self._short, self._taller = (scope.size(part) for part in sizes.divide(gemm.m, gemm.tiles))
+        self._sums = scope.f.stack(tile.arithmetic.word, max(tile.rows, tile.gemv_panels) * tile.width, align=64)
+
+    def write(self, number: Value, column: Value, words: Value, prefetch: microkernel.Prefetch | None) -> None:
+        f, gemm, tile = self._scope.f, self._gemm, self._gemm.tile
+        if tile.paired:
+            first, heights = number * tile.rows, [tile.rows]
+            height = f.minimum(self._scope.at({}).size(gemm.m) - first, tile.rows)
+        else:
+            first, heights = number * self._short + f.minimum(number, self._taller), tile.heights(gemm.m)
+            height = self._short + (number < self._taller).cast(self._short.type)
+        self._prefetch_for_epilogue(first, column)
+        for rows, least in _by_height(f, height, heights, isinstance(gemm.m, int) and not tile.paired):
+            sums = microkernel.accumulate(
+                f, tile, self._starts(first, height, rows, least), [words], self._depth, prefetch
+            )
+            if rows == heights[0] and self._is_short:
+                remaining = self._scope.at({}).size(gemm.n) - column
+                with f.when((height == rows) & (remaining >= tile.width)):
+                    for at, line in enumerate(sums):
+                        for vector, total in enumerate(line):
+                            self._finish(first + at, column, vector * tile.lanes, total)
+                    f.continue_()
+            self._set_aside(sums)
+        self._finish_from_memory(self._sums, first, height, column)
+
+    def write_gemv(self, first_panel: Value) -> None:
+        """One row at a time against several panels, each of which the processor prefetches as a stream of its own."""
+        f, gemm, tile, scope = self._scope.f, self._gemm, self._gemm.tile, self._scope.at({})
+        count, right = scope.size(gemm.panels), address(scope, gemm.b, gemm.b_offset)
+        numbers = (f.minimum(first_panel + at, count - 1) for at in range(tile.gemv_panels))
+        panels = [right + number * scope.size(gemm.panel_bytes) for number in numbers]
+        with f.loop(0, scope.size(gemm.m)) as row:
+            start = self._start(f.value(0)) + row * microkernel.PAIRED_RUN * WORD if tile.paired else self._start(row)
+            self._set_aside(microkernel.accumulate(f, tile, [start], panels, self._depth))
+            with f.loop(0, f.minimum(count - first_panel, tile.gemv_panels)) as at:
+                sums = self._sums + at * tile.step_bytes
+                self._finish_from_memory(sums, row, f.value(1), (first_panel + at) * tile.width)
+
+    def _prefetch_for_epilogue(self, first: Value, column: Value) -> None:
+        """Starts to fetch the tile's part of the result and of any residual, whose rows lie far apart."""
+        gemm, tile, across = self._gemm, self._gemm.tile, sizes.new_axis(self._gemm.n)
+        if not sizes.at_most(_SHORTEST_PREFETCHED_DEPTH, gemm.k_words) or sizes.at_most(gemm.m, 2 * tile.rows):
+            return
+        stores = gemm.stores(self._row.size, across.size)
+        accesses: list[Store | Load] = [*stores, *(part for part in parts_of(stores) if isinstance(part, Load))]
+        for buffer, offset in dict.fromkeys((each.buffer, each.offset) for each in accesses):
+            is_private = THREADS in sizes.symbols_of(buffer.shape)
+            is_plain = not lookups_in([offset]) and sizes.stride_along(offset, across) == 1
+            if is_private or not is_plain or (stride := sizes.stride_along(offset, self._row)) in (None, 0):
+                continue
+            scope = self._scope.at({self._row: first, across: column})
+            start, item = address(scope, buffer, offset), buffer.dtype.itemsize
+            for at in range(tile.rows):
+                for line in range(0, tile.width * item, CACHE_LINE):
+                    scope.f.prefetch(start + scope.size(at * stride * item + line))
+
+    def _set_aside(self, sums: Sequence[Sequence[Value]]) -> None:
+        for at, total in enumerate(total for line in sums for total in line):
+            self._scope.f.store(total, self._sums.at(at, total.type))
+
+    @property
+    def _is_short(self) -> bool:
+        """Whether the sums take so little time that whole tiles should be finished straight from their registers."""
+        gemm = self._gemm
+        is_large = not sizes.at_most(gemm.m, 2 * gemm.tile.rows - 1) and sizes.at_most(gemm.tile.width, gemm.n)
+        return is_large and sizes.at_most(gemm.k_words, _SHORT_DEPTH)
+
+    def _start(self, position: Value) -> Value:
+        return microkernel.opaque(
+            self._scope.f, address(self._scope.at({self._row: position}), self._gemm.a, self._offset)
+        )
+
+    def _starts(self, first: Value, height: Value, rows: int, least: int) -> list[Value]:
+        """The addresses of a tile's rows, which are at least `least`. Those beyond `height` repeat the last."""
+        f, starts, stride = self._scope.f, [self._start(first)], sizes.stride_along(self._offset, self._row)
+        for at in range(1, rows):
+            if self._gemm.tile.paired:
+                starts.append(starts[0] + at * microkernel.PAIRED_RUN * WORD)
+            elif at < least and stride is not None:
+                starts.append(starts[0] + self._scope.at({}).size(at * stride * self._item))
+            else:
+                starts.append(self._start(first + (at if at < least else f.minimum(at, height - 1))))
+        return starts
+
+    def _finish(self, row: Value, column: Value, start: Value | int, total: Value, mask: Value | None = None) -> None:
+        """The epilogue for a vector that lies `start` columns into the tile."""
+        line, adjust = self._scope.at({self._row: row}), self._gemm.adjust
+        if adjust is not None:
+            assert isinstance(start, int)
+            total = adjust(line, self._row.size, column + start, start, total)
+        self._columns.store(line, column + start, total, mask)
+
+    def _finish_from_memory(self, sums: Value, first: Value, height: Value, column: Value) -> None:
+        """A loop over the rows, so that the code is written once for all heights."""
+        f, columns, tile = self._scope.f, self._gemm.n, self._gemm.tile
+        word = tile.arithmetic.word
+
+        def finish(at: Value, start: Value | int, width: int, mask: Value | None = None) -> None:
+            total = f.load(word.vector(width), sums.at(at * tile.width + start, word))
+            self._finish(first + at, column, start, total, mask)
+
+        # Two vectors at once interleave their instructions, which hides the latency of a long activation function.
+        widest = tile.lanes * (2 if tile.vectors % 2 == 0 else 1)
+
+        def finish_known(count: int) -> None:
+            with f.loop(0, height) as at:
+                for start, width in pieces(count, widest):
+                    finish(at, start, width)
+
+        if sizes.known_multiple(columns) % tile.width == 0:
+            finish_known(tile.width)
+        elif isinstance(columns, int) and columns < tile.width:
+            finish_known(columns)
+        else:
+            remaining = self._scope.at({}).size(columns) - column
+            with f.when(remaining >= tile.width):
+                finish_known(tile.width)
+            with f.otherwise():
+                if isinstance(columns, int):
+                    finish_known(columns % tile.width)
+                else:
+                    with f.loop(0, height) as at, f.loop(0, remaining, tile.lanes) as start:
+                        finish(at, start, tile.lanes, first_lanes(f, remaining - start, tile.lanes))
+
+
+def _by_height(f: Function, height: Value, heights: Sequence[int], exact: bool) -> Iterator[tuple[int, int]]:
+    """Opens a branch for each height of tile, and gives that with the least number of rows that take the branch."""
+    tallest, *others = heights
+    if not others:
+        yield tallest, tallest if exact else 1
+        return
+    with f.when(height > others[0]):
+        yield tallest, others[0] + 1
+    with f.otherwise():
+        yield from _by_height(f, height, others, exact)

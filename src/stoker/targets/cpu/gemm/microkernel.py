@@ -1,0 +1,186 @@
+"""The register-tiled micro-kernel under every matmul, convolution and attention.
+
+A tile of sums stays in registers while words of the left operand's rows, read where they lie, meet a panel of the right
+operand, which is packed as `[words][columns]`. Each sum takes its terms in one order whatever tile it falls in, so
+results depend neither on the number of threads nor on the other rows.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from stoker.ir import sizes
+from stoker.ir.sizes import Size
+from stoker.native import PTR, Function, Machine, Value, Variable
+from stoker.targets.cpu.gemm import inner_product_steps
+from stoker.targets.cpu.gemm.arithmetic import WORD, Arithmetic
+from stoker.targets.cpu.setting import CACHE_LINE
+
+PAIRED_RUN = 8
+"""A paired tile's rows are interleaved in runs of so many words, so that they are read as one stream."""
+
+_BUSY_SUMS = 8  # Two multipliers with a latency of four cycles.
+_MOST_ROWS = 12  # Each row takes a general register, and x86-64 has 15.
+_MOST_VECTORS = _MOST_STREAMS = 4
+
+
+@dataclass(frozen=True)
+class Tile:
+    """`rows` by `vectors` registers of sums. The last `paired` vectors use `inner_product`."""
+
+    arithmetic: Arithmetic
+    lanes: int
+    rows: int
+    vectors: int
+    paired: int = 0
+    has_avx512: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.arithmetic.name} {self.rows}x{self.width}{' inner-product' if self.paired else ''}"
+
+    @property
+    def width(self) -> int:
+        return self.vectors * self.lanes
+
+    @property
+    def unroll(self) -> int:
+        return PAIRED_RUN if self.paired else 4
+
+    @property
+    def gemv_panels(self) -> int:
+        """How many panels one row needs to keep the multipliers busy."""
+        return min(math.ceil(_BUSY_SUMS / self.vectors), _MOST_STREAMS)
+
+    @property
+    def step_bytes(self) -> int:
+        """What one word of each column of a panel takes."""
+        return self.width * WORD
+
+    def count(self, rows: Size) -> Size:
+        return sizes.ceil_div(rows, self.rows)
+
+    def panels(self, columns: Size) -> Size:
+        return sizes.ceil_div(columns, self.width)
+
+    def heights(self, rows: Size) -> list[int]:
+        """The heights that need code, tallest first. Rows are dealt evenly, so that no tile is left nearly empty."""
+        if isinstance(rows, int):
+            count = max(math.ceil(rows / self.rows), 1)
+            return sorted({max(rows // count, 1), max(math.ceil(rows / count), 1)}, reverse=True)
+        heights = [self.rows, self.rows - 1][: self.rows]
+        # Below this height a tile waits on the multipliers' latency, so that a shorter one would be no faster.
+        shortest = math.ceil(_BUSY_SUMS / self.vectors)
+        while heights[-1] > shortest:
+            heights.append(max(heights[-1] * 2 // 3, shortest))
+        return heights
+
+    def cycles(self, rows: int, columns: int, words: int) -> float:
+        count = math.ceil(rows / self.rows)
+        height = rows / count
+        loads = height + self.vectors * 1.5
+        per_word = max(height * self.vectors * self.arithmetic.cycles, _BUSY_SUMS + 1, loads) / 2 + loads / 50
+        return count * math.ceil(columns / self.width) * (words * per_word + height * (self.vectors * 1.5 + 2) + 20)
+
+
+def tiles_for(arithmetic: Arithmetic, machine: Machine, rows: int, columns: int, words: int) -> list[Tile]:
+    """The tiles that fit the registers, likeliest first."""
+    # Without fused multiply-adds, each product needs a register on its way to the sum.
+    unfused = machine.architecture == "x86_64" and not machine.has("fma")
+    free = machine.registers - 1 - max(arithmetic.spare_registers, unfused)
+    if machine.architecture == "aarch64":
+        free -= 3  # Arm multiplies by a lane, so LLVM loads several rows' words ahead.
+    tiles = []
+    for vectors in range(1, _MOST_VECTORS + 1):
+        tiles.append(Tile(arithmetic, machine.lanes, min((free - vectors) // vectors, _MOST_ROWS), vectors))
+    return sorted(tiles, key=lambda tile: tile.cycles(rows, columns, words))
+
+
+@dataclass(frozen=True)
+class Depth:
+    """The terms of a sum: a run of `words`, at each of a window's `taps`, which are a count and a stride in bytes."""
+
+    words: Value
+    taps: Sequence[tuple[int, Value]] = ()
+
+
+@dataclass(frozen=True)
+class Prefetch:
+    """Fetches `lines` cache lines from `address` in each unrolled step, and moves on by `pace` bytes."""
+
+    address: Variable
+    pace: Value
+    lines: int
+
+
+def prefetch_lines(tile: Tile, passes: int) -> int:
+    """The lines to fetch at a time for the next panel to arrive during so many passes over this one."""
+    return math.ceil(tile.unroll * tile.step_bytes / CACHE_LINE / passes)
+
+
+def opaque(f: Function, address: Value) -> Value:
+    """The same address, from an empty piece of assembly. Otherwise LLVM may work it out again inside the inner loop."""
+    return f.emit(PTR, f'call ptr asm "", "=r,0"({address})')
+
+
+def accumulate(
+    f: Function,
+    tile: Tile,
+    rows: Sequence[Value],
+    panels: Sequence[Value],
+    depth: Depth,
+    prefetch: Prefetch | None = None,
+) -> list[list[Value]]:
+    """The vectors of sums for each of `panels` and in it each of `rows`. Both are the addresses of first words."""
+    word, multiply = tile.arithmetic.word, tile.arithmetic.step
+    vector, columns, together = word.vector(tile.lanes), range(tile.vectors), 2 if tile.paired else 1
+    sums = [[[f.variable(0, vector) for _ in columns] for _ in rows] for _ in panels]
+    cursors = [f.variable(panel) for panel in panels]
+    add_pairs = inner_product_steps.add_from_memory if tile.has_avx512 else inner_product_steps.add_in_registers
+
+    def add_terms(starts: Sequence[Value], panel: Value, steps: range, lines: list[list[Variable]]) -> None:
+        right = [[f.load(vector, panel.at(step * tile.vectors + at, vector)) for step in steps] for at in columns]
+        for row, line in zip(starts, lines, strict=True):
+            words, totals = [row + step * WORD for step in steps], [total.value for total in line]
+            if tile.paired:
+                totals = add_pairs(f, totals, words, right, tile.paired)
+            else:
+                left = f.load(word, *words).splat(tile.lanes)
+                totals = [multiply(f, total, left, *part) for total, part in zip(totals, right, strict=True)]
+            for variable, total in zip(line, totals, strict=True):
+                variable.value = total
+
+    def take(offset: Value, count: int) -> None:
+        starts = [row + offset * (tile.rows if tile.paired else 1) for row in rows]
+        for first in range(0, count, together):
+            for cursor, lines in zip(cursors, sums, strict=True):
+                add_terms(starts, cursor.value, range(first, first + together), lines)
+        for cursor in cursors:
+            cursor.value += count * tile.step_bytes
+
+    def run(offset: Value) -> None:
+        unrolled = depth.words & -tile.unroll
+        if unrolled.known != 0:
+            with f.loop(0, unrolled * WORD, tile.unroll * WORD) as position:
+                if prefetch is not None:
+                    for line in range(prefetch.lines):
+                        f.prefetch(prefetch.address.value + line * CACHE_LINE, locality=2)
+                    prefetch.address.value += prefetch.pace
+                take(offset + position, tile.unroll)
+        if depth.words.known is None:
+            with f.loop(unrolled, depth.words) as position:
+                take(offset + position * WORD, 1)
+        elif rest := int(depth.words.known) % tile.unroll:
+            take(offset + unrolled * WORD, rest)
+
+    def visit(offset: Value, taps: Sequence[tuple[int, Value]]) -> None:
+        if not taps:
+            run(offset)
+            return
+        (count, stride), *inner = taps
+        with f.loop(0, count) as tap:
+            visit(offset + tap * stride, inner)
+
+    visit(f.value(0), depth.taps)
+    return [[total.value for total in line] for lines in sums for line in lines]

@@ -1,0 +1,106 @@
+"""The steps of a kernel whose warps have different jobs, in Gluon."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language._semantic import GluonSemantic
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+
+# Epilogues are plain Triton, whose constants name no layout.
+GluonSemantic.full.__defaults__ = (None,)
+
+specialize = gl.warp_specialize
+expect = mbarrier.expect
+tma_load = tma.async_copy_global_to_shared
+
+
+@gluon.constexpr_function
+def accumulator_layout(columns, warps, itemsize):
+    """How the tensor cores leave their sums."""
+    return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, columns, 32 // itemsize])
+
+
+@gluon.constexpr_function
+def row_layout(rows, columns, warps):
+    each = max(min(rows * columns // (32 * warps), 4), 1)
+    across = min(columns // each, 32)
+    return gl.BlockedLayout([1, each], [32 // across, across], [warps, 1], [1, 0])
+
+
+@gluon.constexpr_function
+def stage_layout(width, bits):
+    return gl.NVMMASharedLayout(min(width * bits // 8, 128), bits)
+
+
+@gluon.jit
+def lanes(length: gl.constexpr, dimension: gl.constexpr, layout: gl.constexpr):
+    return gl.expand_dims(gl.arange(0, length, gl.SliceLayout(1 - dimension, layout)), 1 - dimension)
+
+
+@gluon.jit
+def stages_for(descriptor, count: gl.constexpr):
+    rows: gl.constexpr = descriptor.block_shape[-2]
+    width: gl.constexpr = descriptor.block_shape[-1]
+    layout: gl.constexpr = stage_layout(width, descriptor.dtype.primitive_bitwidth)
+    return gl.allocate_shared_memory(descriptor.dtype, [count, rows, width], layout)
+
+
+@gluon.jit
+def barriers(count: gl.constexpr, arrivals: gl.constexpr = 1):
+    made = gl.allocate_shared_memory(gl.int64, [count, 1], mbarrier.MBarrierLayout())
+    for number in gl.static_range(count):
+        mbarrier.init(made.index(number), arrivals)
+    return made
+
+
+@gluon.jit
+def fence_barriers():
+    hopper.fence_async_shared()
+
+
+@gluon.jit
+def wait(barrier, phase):
+    """Until the barrier's phase of that number is over. Only parity counts, so on a new barrier phase 1 is over."""
+    mbarrier.wait(barrier, phase & 1)
+
+
+@gluon.jit
+def release(barrier, condition=True):
+    mbarrier.arrive(barrier, pred=condition)
+
+
+@gluon.jit
+def zero_accumulator(rows: gl.constexpr, columns: gl.constexpr, dtype: gl.constexpr, layout: gl.constexpr):
+    return gl.zeros((rows, columns), dtype, layout)
+
+
+@gluon.jit
+def wgmma(total, left, right, dtype: gl.constexpr, keeps):
+    if dtype != left.dtype:
+        left = left._reinterpret(dtype, left.shape, left.layout)
+    if dtype != right.dtype:
+        right = right._reinterpret(dtype, right.shape, right.layout)
+    return hopper.warpgroup_mma(left, right.permute((1, 0)), total, use_acc=keeps, is_async=True)
+
+
+@gluon.jit
+def await_wgmma(totals, pending: gl.constexpr):
+    if len(totals) == 1:
+        return (hopper.warpgroup_mma_wait(pending, totals),)
+    else:
+        return hopper.warpgroup_mma_wait(pending, totals)
+
+
+@gluon.jit
+def await_tma_stores():
+    """Until TMA has read all that this warpgroup gave it."""
+    tma.store_wait(0)
+    gl.thread_barrier()
+
+
+@gluon.jit
+def tma_store(descriptor, corner, memory, value):
+    memory.store(value)
+    hopper.fence_async_shared()
+    gl.thread_barrier()
+    tma.async_copy_shared_to_global(descriptor, corner, memory)

@@ -1,0 +1,209 @@
+"""The cost model: how long a GEMM takes with a tile. It only has to put the best few tiles first."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from stoker.ir import sizes
+from stoker.ir.dtypes import HALVES
+from stoker.loops import scalars
+from stoker.loops.nests import count_of, parts_of
+from stoker.loops.scalars import Apply, Load, extent_of
+from stoker.targets.cuda.gemm.operands import Gemm
+from stoker.targets.cuda.gemm.tiles import SplitK, Tile, parts
+from stoker.targets.cuda.gpus import GpuModel
+from stoker.targets.cuda.setting import Setting
+
+_REGISTERS = 1 << 16
+_MOST_REGISTERS_PER_THREAD = 255
+
+
+@dataclass(frozen=True)
+class Work:
+    """A GEMM at the hinted sizes."""
+
+    batch: int
+    row_shape: tuple[int, ...]
+    n: int
+    k: int
+    itemsize: int
+    on_tensor_cores: bool
+    a_steps: int
+    """Instructions for each element of A; 0 if it is just copied."""
+    a_loads: int
+    is_masked: bool
+    expanded_terms: int
+    result_steps: int
+    result_itemsize: int
+    """Shared memory for each result, and for a residual that TMA brings."""
+    result_bytes: int
+    """What the epilogue loads and stores for each result."""
+    memory_bytes: int
+
+    @property
+    def m(self) -> int:
+        return math.prod(self.row_shape)
+
+
+def work_of(gemm: Gemm, setting: Setting) -> Work:
+    left, results = list(scalars.walk([gemm.a.element])), list(parts_of(gemm.stores))
+    rows = set(gemm.m)
+    loads = [part for part in left if isinstance(part, Load) and not rows.isdisjoint(part.symbols)]
+    wide = [part.buffer for part in results if isinstance(part, Load) and part.symbols >= {gemm.n} | rows]
+    touched = [*wide, *(item.buffer for item in gemm.stores)]
+    expansion = gemm.expansion
+    return Work(
+        setting.hint(count_of(gemm.batch)),
+        tuple(setting.hint(extent_of(axis)) for axis in gemm.m),
+        setting.hint(gemm.n_extent),
+        setting.hint(gemm.a.k_extent),
+        gemm.arithmetic.itemsize,
+        gemm.arithmetic.on_tensor_cores,
+        sum(isinstance(part, Apply) for part in left) + 8 * gemm.gathers,
+        len(loads),
+        any(load.mask != 1 for load in loads),
+        setting.hint(extent_of(expansion.k)) * len(expansion.results) if expansion else 0,
+        sum(isinstance(part, Apply) for part in results),
+        sum(dtype.itemsize for dtype in {gemm.stores[0].buffer.dtype} | HALVES & {each.dtype for each in wide}),
+        sum(buffer.dtype.itemsize for buffer in touched),
+        setting.hint(sizes.total(buffer.nbytes for buffer in {*gemm.operands, *touched})),
+    )
+
+
+def tile_count(work: Work, tile: Tile) -> int:
+    rows = zip(work.row_shape, tile.box, strict=True) if tile.box else [(work.m, tile.m)]
+    return work.batch * math.prod(-(-extent // step) for extent, step in [*rows, (work.n, tile.n)])
+
+
+def step_count(work: Work, tile: Tile) -> int:
+    return -(-work.k // (tile.k * tile.split_k))
+
+
+def shared_bytes(work: Work, tile: Tile) -> int:
+    itemsize = work.itemsize if work.on_tensor_cores else 4
+    left = tile.m * (tile.stages if not work.a_steps else 1)
+    stages = (left + tile.n * tile.stages) * tile.k * itemsize
+    expansion = (tile.m + tile.k * tile.stages // 9) * work.expanded_terms * itemsize
+    result = tile.m * tile.n * work.result_itemsize * (tile.split_k == 1)
+    return (stages + result * tile.ping_pong if tile.consumers else max(stages + expansion, result * tile.tma)) + 1024
+
+
+def registers(work: Work, tile: Tile) -> int:
+    """For each thread."""
+    threads = 32 * tile.warps * tile.subtiles
+    left = tile.m * tile.k * (4 if work.a_steps > 16 else 1 if work.a_steps else 0)
+    return (tile.m * tile.n * 5 // 4 + left) // threads + (32 if tile.tma else 56)
+
+
+def resident_blocks(work: Work, tile: Tile, gpu: GpuModel) -> int:
+    """How many blocks a multiprocessor holds at once; 0 if the tile is too large."""
+    held = registers(work, tile)
+    by_memory = (gpu.shared_bytes_per_block + 1024) // (shared_bytes(work, tile) + 1024)
+    return (
+        min(by_memory, _REGISTERS // (32 * tile.warps * tile.subtiles * held))
+        if held <= _MOST_REGISTERS_PER_THREAD + 8
+        else 0
+    )
+
+
+class Costs(NamedTuple):
+    """In cycles of one multiprocessor, fitted to timings of several hundred tiles on an H100."""
+
+    # For each cycle that the tensor cores would take at their best.
+    wgmma: float = 0.81
+    mma: float = 3.9
+    # For each byte that comes from the cache.
+    copied_byte: float = 0.00058
+    loaded_byte: float = 0.0092
+    masked_byte: float = 0.013
+    shared_byte: float = 0.022
+    """When all multiprocessors ask at once."""
+    copied_row: float = 0.93
+    # For each step of the main loop, beyond its work.
+    consumer_step: float = 4.2
+    copied_step: float = 66
+    loaded_step: float = 190
+    latency: float = 280
+    refill: float = 0.47
+    """For each cycle that a step's operands take to arrive."""
+    # For each element.
+    a_instruction: float = 0.012
+    result_instruction: float = 0.012
+    result_byte: float = 0.035
+    result_alone: float = 1.5
+    """For each element of a thread, where nothing else runs meanwhile."""
+    partial_sum: float = 0.48
+    # For each block.
+    start: float = 1100
+    consumer_start: float = 360
+    turn: float = 800
+    dispatch: float = 180
+    meeting: float = 880
+    meeting_per_split: float = 35
+    memory: float = 0.89
+    """For each cycle that memory would take to deliver all operands, though the cache may hold some."""
+
+
+COSTS = Costs()
+_SECOND_KERNEL = 2500
+_CLUSTERS_FILL = 0.9
+"""A cluster must lie within one group of multiprocessors, which leaves some of them idle."""
+
+
+def _together(*times: float) -> float:
+    """Of things that overlap, though never perfectly."""
+    return math.pow(sum(time**3 for time in times), 1 / 3)
+
+
+def _multiplying(work: Work, tile: Tile, gpu: GpuModel, costs: Costs) -> float:
+    operations = 2 * tile.m * tile.k
+    if not work.on_tensor_cores:
+        return operations * (tile.n + 16) * (1 + 16 / tile.m) / 200
+    rate = gpu.tensor_operations * 2 / work.itemsize
+    if gpu.sm == 90 and tile.m >= 16 * tile.warps:
+        # A wgmma with a small N waits for shared memory to deliver A.
+        columns = sum(max(part.length, 32 + part.length / 2) for part in parts(tile.n))
+        return costs.wgmma * operations * (columns + 2 * work.expanded_terms) / rate
+    slowness = costs.mma if gpu.sm == 90 else 1 + 32 / tile.m + 32 / tile.n
+    return slowness * operations * (tile.n + work.expanded_terms) / rate
+
+
+def seconds(work: Work, tile: Tile, gpu: GpuModel, costs: Costs = COSTS) -> float:
+    """A multiprocessor is bound by the work of all its blocks, or by the waits of those that run one after another."""
+    area, steps, count = tile.m * tile.n, step_count(work, tile), tile_count(work, tile) * tile.split_k
+    is_cluster = tile.split_k > 1 and tile.split is SplitK.CLUSTER
+    resident = tile.ping_pong if tile.persistent_blocks else resident_blocks(work, tile, gpu)
+    blocks = -(-count // gpu.multiprocessors)
+    rounds = math.ceil(count / (resident * gpu.multiprocessors * (_CLUSTERS_FILL if is_cluster else 1)))
+
+    lines = tile.m * min(work.a_loads, 3) + tile.n
+    loaded = lines * min(tile.k, work.k) * work.itemsize
+    loading = loaded * (costs.masked_byte if work.is_masked else costs.loaded_byte)
+    if tile.tma:
+        loading = loaded * costs.copied_byte + lines * costs.copied_row
+    computing = tile.m * tile.k * work.a_steps * costs.a_instruction
+    step = _together(_multiplying(work, tile, gpu, costs), loading) + computing
+    finish = (
+        area * (work.result_steps * costs.result_instruction + work.result_bytes * costs.result_byte) / tile.split_k
+    )
+    meeting = 0.0
+    if tile.split_k > 1:
+        finish += area * costs.partial_sum
+        meeting = costs.meeting + costs.meeting_per_split * tile.split_k + (0 if is_cluster else _SECOND_KERNEL)
+
+    issue = costs.consumer_step if tile.consumers else costs.copied_step if tile.tma else costs.loaded_step
+    # A stage is free again only a step after its own, and then takes a round trip to fill.
+    refill = (costs.latency + costs.refill * loading + 2 * step) / tile.stages
+    waiting = _together(step + issue, refill if steps > tile.stages else 0) if tile.stages > 1 else step + costs.latency
+    finish_alone = finish + area / (32 * tile.warps * tile.subtiles * tile.split_k) * costs.result_alone
+    start = costs.turn if tile.persistent_blocks else costs.consumer_start if tile.consumers else costs.start
+    alone = start + (steps - 1) * waiting + step + finish_alone + meeting
+    busy = blocks * (steps * step + finish + costs.dispatch)
+    if tile.persistent_blocks:
+        busy = blocks * (steps * _together(step + issue, refill) + (0 if tile.ping_pong > 1 else finish))
+    crowded = count * (steps * loaded + area * 8 * (tile.split_k > 1)) * costs.shared_byte / gpu.multiprocessors
+    memory = costs.memory * work.memory_bytes / gpu.bytes_per_second * gpu.hertz
+    cycles = _together(busy, rounds * alone, crowded, memory) + (costs.consumer_start if tile.persistent_blocks else 0)
+    return gpu.seconds_to_move(0) + cycles / gpu.hertz

@@ -1,0 +1,183 @@
+"""The multistage main loop, which Triton pipelines: a block sums one tile, by MMA or plain FMA, and stores it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from stoker.ir import sizes
+from stoker.ir.sizes import Symbol
+from stoker.loops.buffers import Buffer
+from stoker.loops.kernels import Guard, Launch
+from stoker.loops.scalars import extent_of
+from stoker.targets.cuda.gemm import pdl, tma
+from stoker.targets.cuda.gemm.operands import Expansion, Gemm, GemmOperand
+from stoker.targets.cuda.gemm.scheduler import (
+    Results,
+    TileCoordinates,
+    along,
+    block_of,
+    lanes,
+    partial_sums,
+    step_count,
+    tile_counts,
+)
+from stoker.targets.cuda.gemm.tiles import Part, SplitK, Tile, parts
+from stoker.targets.cuda.scope import Scope
+from stoker.targets.cuda.setting import SUPPORT, Setting
+from stoker.targets.cuda.source import Term
+
+
+def multistage_launches(gemm: Gemm, tile: Tile, setting: Setting, guard: Guard | None) -> list[Launch]:
+    first = _Kernel(gemm, tile, setting, guard)
+    if tile.split_k == 1:
+        return [first.whole()]
+    partial = partial_sums(gemm, tile)
+    if tile.split is SplitK.CLUSTER:
+        return [first.in_cluster(partial)]
+    return [first.first_half(partial), _Kernel(gemm, tile, setting, guard).second_half(partial)]
+
+
+class _Kernel:
+    def __init__(self, gemm: Gemm, tile: Tile, setting: Setting, guard: Guard | None) -> None:
+        self._gemm, self._tile, self._setting = gemm, tile, setting
+        self._writer = setting.writer(gemm.kind, guard)
+        self._blocks = sizes.product(tile_counts(gemm, tile)) * tile.split_k
+        self._coords = TileCoordinates(gemm, tile, self._writer.body, "tl.program_id(0)")
+        self._scope, self._parts = self._coords.scope, parts(tile.n)
+
+    def whole(self) -> Launch:
+        self._prefetch()
+        for results, total in zip(self._wait(), self._sums(), strict=True):
+            self._finish(results, total)
+        return self._launch()
+
+    def in_cluster(self, partial: Buffer) -> Launch:
+        self._prefetch()
+        results = self._wait()
+        self._leave(partial)
+        self._writer.use(SUPPORT, "cluster_arrive", "cluster_wait")
+        self._scope.block.line("cluster_arrive()")
+        self._scope.block.line("cluster_wait()")
+        self._gather(partial, results)
+        return self._launch(cluster=self._tile.split_k)
+
+    def first_half(self, partial: Buffer) -> Launch:
+        self._prefetch()
+        self._writer.wait()
+        self._leave(partial)
+        return self._launch()
+
+    def second_half(self, partial: Buffer) -> Launch:
+        self._gather(partial, self._wait())
+        return self._launch()
+
+    def _launch(self, cluster: int = 1) -> Launch:
+        return self._writer.launch(
+            (self._blocks,),
+            warps=self._tile.warps,
+            stages=self._tile.stages,
+            cluster=cluster,
+            unsigned=self._gemm.arithmetic.unsigned,
+        )
+
+    # Before the main loop
+
+    def _prefetch(self) -> None:
+        pdl.prefetch_weights(self._writer, self._gemm, self._blocks, self._setting)
+
+    def _wait(self) -> list[Results]:
+        results = [self._coords.results(part) for part in self._parts]
+        scopes = [each.scope for each in results] if pdl.has_room(self._tile) else []
+        pdl.wait_between_loads(self._writer.wait, self._gemm.stores, scopes)
+        return results
+
+    # The main loop
+
+    def _sums(self) -> list[str]:
+        gemm, tile, scope, coords = self._gemm, self._tile, self._scope, self._coords
+        totals = [scope.block.variable(gemm.arithmetic.zeros(tile.m, part.length)) for part in self._parts]
+        on_rows = coords.on_rows(scope, lanes(scope, tile.m, int(gemm.gathers)))[0]
+        inputs = self._expansion_inputs(on_rows, gemm.expansion) if gemm.expansion else []
+        loop = scope.nested(f"for step in range({scope.size(step_count(gemm, tile))}):")
+        first = coords.first_k(loop, "step")
+        if tile.tma:
+            source = tma.a_descriptor(gemm, tile, scope.parameters)
+            left = loop.block.value(f"{source}.load({coords.a_corner(loop, first)}).reshape({tile.m}, {tile.k})")
+        else:
+            on_rows.block = loop.block
+            left = self._a(on_rows, first, inputs)
+        arithmetic = gemm.arithmetic
+        left = loop.block.value(arithmetic.rounded(left))
+        for part, total in zip(self._parts, totals, strict=True):
+            right = self._b(loop, first, part)
+            right = right if gemm.b.is_packed else arithmetic.rounded(right)
+            loop.block.line(f"{total} = {arithmetic.multiply_add(left, right, total)}")
+        return totals
+
+    def _on_k(self, scope: Scope, axis: Symbol, first: str, dimension: int) -> Scope:
+        tile = self._tile
+        return along(scope, axis, f"{first} + {lanes(scope, tile.k, dimension)}", tile.k * tile.split_k)
+
+    def _a(self, scope: Scope, first: str, inputs: Sequence[Sequence[str]]) -> str:
+        gemm, tile = self._gemm, self._tile
+        if gemm.gathers:
+            block = block_of(self._on_k(scope, gemm.a.k, first, 0), gemm.a, tile.k, tile.m)
+            return scope.block.value(f"tl.trans({block})")
+        scope = self._on_k(scope, gemm.a.k, first, 1)
+        if expansion := gemm.expansion:
+            on_columns = self._on_k(scope, expansion.n, first, 1)
+            weights = [
+                block_of(_on_part(on_columns, expansion.b.k, part, 0), expansion.b, part.length, tile.k)
+                for part in self._expansion_parts(expansion)
+            ]
+            for (result, _), blocks in zip(expansion.results, inputs, strict=True):
+                total = gemm.arithmetic.zeros(tile.m, tile.k)
+                for left, right in zip(blocks, weights, strict=True):
+                    total = scope.block.value(gemm.arithmetic.multiply_add(left, right, total))
+                scope.give(result, Term(total, frozenset({gemm.a.k})))
+        return block_of(scope, gemm.a, tile.m, tile.k)
+
+    def _expansion_parts(self, expansion: Expansion) -> list[Part]:
+        depth = sizes.round_up(extent_of(expansion.k), self._gemm.arithmetic.least_k)
+        return parts(self._setting.hint(depth))
+
+    def _expansion_inputs(self, scope: Scope, expansion: Expansion) -> list[list[str]]:
+        term, rows = expansion.k, self._tile.m
+        scopes = [(_on_part(scope, term, part, 1), part.length) for part in self._expansion_parts(expansion)]
+        return [
+            [block_of(at, GemmOperand(x, term), rows, length) for at, length in scopes] for _, x in expansion.results
+        ]
+
+    def _b(self, scope: Scope, first: str, part: Part) -> str:
+        gemm, tile = self._gemm, self._tile
+        if tile.tma:
+            source = tma.b_descriptor(gemm, tile, part, scope.parameters)
+            return scope.block.value(f"tl.trans({source}.load({self._coords.b_corner(part, first)}))")
+        scope = self._on_k(self._coords.on_columns(scope, part), gemm.b.k, first, 0)
+        return block_of(scope, gemm.b, tile.k, part.length)
+
+    # The epilogue
+
+    def _leave(self, partial: Buffer) -> None:
+        for part, total in zip(self._parts, self._sums(), strict=True):
+            self._coords.leave(partial, part, total)
+
+    def _gather(self, partial: Buffer, results: Sequence[Results]) -> None:
+        totals = [self._coords.gather(partial, part) for part in self._parts]
+        for each, total in zip(results, totals, strict=True):
+            each.given(total).store_all(self._gemm.stores)
+
+    def _finish(self, results: Results, total: str) -> None:
+        gemm, tile, scope, part = self._gemm, self._tile, results.given(total), results.part
+        tensor = tma.result_tensor(gemm, boxed=False) if tile.tma and not tile.box else None
+        if tensor is None:
+            scope.store_all(gemm.stores)
+            return
+        target = tensor.descriptor(scope.parameters, (tile.m,), part.length)
+        value = f"tl.broadcast_to({scope.scalar(gemm.stores[0].value)}, {tile.m}, {part.length})"
+        scope.block.line(f"{target}.store({self._coords.result_corner(part)}, {value})")
+
+
+def _on_part(scope: Scope, axis: Symbol, part: Part, dimension: int) -> Scope:
+    is_whole = sizes.at_most(part.start + part.length, extent_of(axis))
+    return along(scope, axis, f"{part.start} + {lanes(scope, part.length, dimension)}", 1 if is_whole else None)

@@ -1,0 +1,228 @@
+"""The tiles that are worth trying for a GEMM, from the GPU's properties and the GEMM's sizes."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from stoker.ir import sizes
+from stoker.loops.kernels import Candidate, Guard, Launch
+from stoker.loops.nests import count_of
+from stoker.targets.cuda.gemm import cost_model, tma
+from stoker.targets.cuda.gemm.cost_model import Work
+from stoker.targets.cuda.gemm.multistage import multistage_launches
+from stoker.targets.cuda.gemm.operands import Gemm
+from stoker.targets.cuda.gemm.scheduler import partial_sums
+from stoker.targets.cuda.gemm.tiles import SplitK, Tile
+from stoker.targets.cuda.gemm.warp_specialized import warp_specialized_launch
+from stoker.targets.cuda.gpus import GpuModel
+from stoker.targets.cuda.guards import fast_guard
+from stoker.targets.cuda.nests import nest_candidates
+from stoker.targets.cuda.setting import Setting, last_resort
+from stoker.targets.cuda.tiling import power_of_two
+
+_ROWS = (16, 32, 64, 128, 256)
+_COLUMNS = (16, 32, 64, 96, 128, 160, 192, 256)
+_DEPTH_BYTES = (32, 64, 128, 256, 512)
+_SPLITS = (2, 4, 8)
+_LINE_BYTES = 128
+_STAGES = (2, 3, 4, 6)
+_MOST_STAGES = 8
+_WORTH_TUNING = 1 << 21
+_MOST_OFFERED = 32
+_WIDEST_FUSED = 32
+_WIDEST_INT8_WGMMA = 224
+_LIKENESS = 1.04
+
+
+@dataclass(frozen=True)
+class _Space:
+    """All that the choice of tiles depends on, so that equal layers are ranked once."""
+
+    work: Work
+    gpu: GpuModel
+    least_k: int
+    most_rows: int
+    computes_a: bool
+    has_tma_rows: bool
+    tma_box_channels: int
+    """If windows can be copied, a number that divides their channels; else 0."""
+
+    def fits(self, tile: Tile, blocks: int = 1) -> bool:
+        return cost_model.resident_blocks(self.work, tile, self.gpu) >= blocks
+
+    @property
+    def has_wgmma(self) -> bool:
+        return self.gpu.sm == 90 and self.work.itemsize <= 2
+
+    @property
+    def split(self) -> SplitK:
+        return SplitK.CLUSTER if self.gpu.has_tma else SplitK.KERNEL
+
+
+def _space_of(gemm: Gemm, setting: Setting) -> _Space:
+    work, gpu, window = cost_model.work_of(gemm, setting), setting.gpu, gemm.window
+    is_flat = gpu.has_tma and tma.can_use_tma(gemm, boxed=False)
+    is_boxed = gpu.has_tma and not is_flat and tma.can_use_tma(gemm, boxed=True)
+    channels = sizes.known_multiple(window.source.shape[1]) if is_boxed and window else 0
+    # Few rows at the hinted sizes say little about how many there may be.
+    most_rows = work.m if isinstance(count_of(gemm.m), int) else max(work.m, 32)
+    return _Space(work, gpu, gemm.arithmetic.least_k, most_rows, gemm.computes_a, is_flat, channels)
+
+
+def _up_to(choices: Sequence[int], extent: int) -> list[int]:
+    """The choices up to the first that covers the extent."""
+    return list(choices[: 1 + sum(choice < extent for choice in choices)])
+
+
+def _shapes(space: _Space) -> Iterator[Tile]:
+    work = space.work
+    depths = _up_to([depth for n in _DEPTH_BYTES if (depth := n // work.itemsize) >= space.least_k], work.k)
+    if not work.on_tensor_cores:
+        depths = depths[:2]
+    elif work.k * work.itemsize % _LINE_BYTES == 0:
+        depths = [depth for depth in depths if depth * work.itemsize >= _LINE_BYTES]
+    for rows, columns in itertools.product(_up_to(_ROWS, space.most_rows), _up_to(_COLUMNS, work.n)):
+        if work.on_tensor_cores or (rows * columns <= 128 * 64 and columns.bit_count() == 1):
+            for depth, warps in itertools.product(depths, (4, 8) if rows >= 128 else (4,)):
+                yield Tile(rows, columns, depth, warps, 1)
+
+
+@functools.lru_cache(maxsize=256)
+def _best_box(extents: tuple[int, ...], rows: int) -> tuple[int, ...]:
+    """The box of so many pixels that wastes least at the edges; of equals, the widest."""
+    powers = [1 << bit for bit in range(rows.bit_length())]
+    boxes = (box for box in itertools.product(powers, repeat=len(extents)) if math.prod(box) == rows)
+    return min(boxes, key=lambda box: (math.prod(-(-n // step) for n, step in zip(extents, box, strict=True)), box))
+
+
+def _computing_tiles(space: _Space) -> Iterator[Tile]:
+    """For an A that is computed. In other tiles, Triton has several warps compute the same elements."""
+    work = space.work
+    columns = _up_to(_COLUMNS, work.n)[-1]
+    if columns <= _WIDEST_FUSED:
+        yield from (Tile(rows, columns, 32, 4, 1) for rows in (64, 128))
+    for depth in (64, 128):
+        splits = power_of_two(-(-work.k // depth), 2 * _SPLITS[-1])
+        tile = Tile(16, min(max(columns, 32), 64), depth, 8, 1, splits, space.split)
+        if splits in _SPLITS and cost_model.tile_count(work, tile) * splits <= 2 * space.gpu.multiprocessors:
+            yield tile
+
+
+def _tiles(space: _Space) -> Iterator[Tile]:
+    if space.has_tma_rows and space.has_wgmma:
+        yield from _cooperative_tiles(space)
+    for shape in _shapes(space):
+        yield from _schedules(shape, space)
+        if shape.m >= 64 and shape.k * space.work.itemsize >= _LINE_BYTES // 2:
+            if space.has_tma_rows:
+                yield from _schedules(replace(shape, tma=True), space)
+            elif space.tma_box_channels and space.tma_box_channels % shape.k == 0:
+                yield from _schedules(replace(shape, tma=True, box=_best_box(space.work.row_shape, shape.m)), space)
+
+
+def _cooperative_tiles(space: _Space) -> Iterator[Tile]:
+    """Three consumers make a height that is no power of two, whose tiles may fill the multiprocessors more evenly."""
+    work = space.work
+    for subtiles, columns in itertools.product((2, 3), _up_to(_COLUMNS, work.n)[2:]):
+        shape = Tile(64 * subtiles, columns, _LINE_BYTES // work.itemsize, 4, 1, tma=True, subtiles=subtiles)
+        count = cost_model.tile_count(work, shape)
+        if shape.m * columns <= 192 * 192 and 2 * count > space.gpu.multiprocessors:
+            yield from _specialized(shape, count, cost_model.step_count(work, shape), space)
+
+
+def _schedules(shape: Tile, space: _Space) -> Iterator[Tile]:
+    work, gpu = space.work, space.gpu
+    count, steps = cost_model.tile_count(work, shape), cost_model.step_count(work, shape)
+    for splits in (1, *(n for n in _SPLITS if n < 2 * steps and count * n <= 2 * gpu.multiprocessors)):
+        shared, most = replace(shape, split_k=splits, split=space.split), -(-steps // splits)
+        is_pipelined = most > 1 and gpu.tensor_core_dtypes
+        for stages in {min(stages, most + 1) for stages in _STAGES} if is_pipelined else {1}:
+            yield replace(shared, stages=stages)
+        if shape.tma and space.has_wgmma and shape.n >= 32:
+            yield from _specialized(shared, count * splits, most, space)
+
+
+def _specialized(shape: Tile, blocks: int, steps: int, space: _Space) -> Iterator[Tile]:
+    persistent_blocks = space.gpu.multiprocessors if blocks > space.gpu.multiprocessors else 0
+    if (persistent_blocks and shape.split_k > 1) or shape.m * shape.n > 128 * 32 * shape.warps * shape.subtiles:
+        return
+    if space.work.itemsize == 1 and shape.n > _WIDEST_INT8_WGMMA:
+        return
+    has_room_for_two = shape.subtiles == 1 and shape.m * shape.n <= 128 * 128
+    most = _MOST_STAGES if persistent_blocks else min(max(steps, 2), _MOST_STAGES)
+    for consumers in (1, 2) if persistent_blocks and has_room_for_two else (shape.subtiles,):
+        options = (
+            replace(shape, stages=stages, consumers=consumers, persistent_blocks=persistent_blocks)
+            for stages in range(most, 1, -1)
+        )
+        # The deepest ring, and the deepest that leaves room for the next kernel to start.
+        for resident in (1,) if persistent_blocks else (1, 2):
+            yield from itertools.islice((tile for tile in options if space.fits(tile, resident)), 1)
+
+
+@functools.lru_cache(maxsize=1024)
+def _ranked(space: _Space) -> list[tuple[float, Tile]]:
+    """Best first. Of tiles that differ only in details, just one is kept, so that those timed are unlike."""
+    tiles = filter(space.fits, _computing_tiles(space) if space.computes_a else _tiles(space))
+    timed = sorted(
+        ((cost_model.seconds(space.work, tile, space.gpu), tile) for tile in tiles), key=lambda pair: pair[0]
+    )
+    families: dict[object, tuple[float, Tile]] = {}
+    kinds: Counter[object] = Counter()
+    for cost, tile in timed:
+        kind = tile.tma, bool(tile.consumers), tile.split_k > 1
+        if (
+            family := (tile.m, tile.n, tile.split_k, tile.tma, tile.ping_pong * tile.warps * bool(tile.consumers))
+        ) not in families:
+            # An estimate errs alike for a whole kind of kernel, so each further one of a kind is set back.
+            families[family] = cost * _LIKENESS ** kinds[kind], tile
+            kinds[kind] += 1
+    return sorted(families.values(), key=lambda pair: pair[0])
+
+
+def ranked_tiles(gemm: Gemm, setting: Setting) -> list[tuple[float, Tile]]:
+    space = _space_of(gemm, setting)
+    ranked, work = _ranked(space), space.work
+    is_large = work.batch * work.m * work.n * work.k >= _WORTH_TUNING
+    # Any limit on the workspace leaves one.
+    unsplit = [pair for pair in ranked if pair[1].split_k == 1]
+    return list(dict.fromkeys([*ranked[: _MOST_OFFERED if is_large else 1], *unsplit[:1]]))
+
+
+def gemm_candidates(gemm: Gemm, setting: Setting) -> Iterator[Candidate]:
+    extents = [count_of((*gemm.batch, *gemm.m, gemm.n)), gemm.b.k_extent]
+    guard = fast_guard(gemm.stores, extents, gemm.operands)
+    staged = next(nest_candidates(gemm.staging, setting.hints, setting.gpu), None)
+    both = guard
+    if staged:
+        both = Guard(guard.condition * staged.guard.condition, (*guard.aligned, *staged.guard.aligned))
+
+    def launches(tile: Tile) -> list[Launch]:
+        before = staged.launches() if staged else ()
+        if tile.consumers:
+            return [*before, warp_specialized_launch(gemm, tile, setting, guard)]
+        return [*before, *multistage_launches(gemm, tile, setting, guard)]
+
+    staged_bytes = sizes.total(item.buffer.nbytes for nest in gemm.staging for item in nest.stores)
+    for cost, tile in ranked_tiles(gemm, setting):
+        partial = partial_sums(gemm, tile) if tile.split_k > 1 else None
+        # Split-K pays only while the tiles are too few to fill the GPU.
+        is_few = sizes.less_equal(partial.shape[0], 8 * setting.gpu.multiprocessors) if partial else 1
+        yield Candidate(
+            f"{gemm.kind} {tile}",
+            functools.partial(launches, tile),
+            cost + (setting.gpu.seconds_to_move(2 * setting.hint(staged_bytes)) if staged else 0),
+            Guard(both.condition * is_few, both.aligned),
+            staged_bytes + (partial.nbytes if partial else 0),
+        )
+
+
+def any_size(gemm: Gemm, setting: Setting) -> Candidate:
+    columns = _up_to((16, 32, 64), setting.hint(gemm.n_extent))[-1]
+    tile = Tile(64 if setting.hint(count_of(gemm.m)) > 32 else 32, columns, 32, 4, 2)
+    return last_resort(gemm.kind, functools.partial(multistage_launches, gemm, tile, setting, None))

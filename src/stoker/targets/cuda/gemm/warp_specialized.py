@@ -1,0 +1,233 @@
+"""Hopper's warp-specialized main loop: TMA and wgmma. It is written in Gluon, the lower level of Triton.
+
+A producer warp has TMA fill a ring of stages in shared memory. It runs ahead of the consumer warpgroups: into the next
+tile, and with the weights even into the time of the kernel before. Two consumers may take the block's tiles in
+ping-pong, so that one's epilogue hides behind the other's main loop. Or they are cooperative: each takes a subtile of
+every tile's rows, and they share its B.
+"""
+
+from __future__ import annotations
+
+from stoker.ir import sizes
+from stoker.loops.kernels import Guard, Launch
+from stoker.targets.cuda.gemm import pdl, tma
+from stoker.targets.cuda.gemm.operands import Gemm
+from stoker.targets.cuda.gemm.scheduler import Lanes, Results, TileCoordinates, partial_sums, step_count, tile_counts
+from stoker.targets.cuda.gemm.tiles import Part, Tile, parts
+from stoker.targets.cuda.operations import type_name
+from stoker.targets.cuda.scope import Scope
+from stoker.targets.cuda.setting import SUPPORT, Setting
+from stoker.targets.cuda.source import Term
+from stoker.targets.cuda.writer import PARAMETERS
+
+HOPPER = "stoker.targets.cuda.device.hopper"
+_PRODUCER_REGISTERS, _MOST_REGISTERS = 40, 232
+_REGISTERS_OF_ALL_GROUPS = 512
+
+
+def warp_specialized_launch(gemm: Gemm, tile: Tile, setting: Setting, guard: Guard) -> Launch:
+    return _Kernel(gemm, tile, setting, guard).launch()
+
+
+def _consumer_registers(tile: Tile) -> int:
+    """Each warpgroup starts with an equal share, in steps of eight. The producer gives most of its own back."""
+    groups = tile.consumers * tile.warps // 4
+    total = _REGISTERS_OF_ALL_GROUPS // (groups + 1) // 8 * 8 * (groups + 1)
+    return min((total - _PRODUCER_REGISTERS) // groups // 8 * 8, _MOST_REGISTERS)
+
+
+def _lanes_in(layout: str) -> Lanes:
+    return lambda scope, length, dimension: scope.block.value(f"lanes({length}, {dimension}, {layout})")
+
+
+class _Kernel:
+    def __init__(self, gemm: Gemm, tile: Tile, setting: Setting, guard: Guard) -> None:
+        self._gemm, self._tile, self._setting = gemm, tile, setting
+        self._writer = setting.writer(gemm.kind, guard)
+        self._writer.use(HOPPER, "*")
+        self._writer.use(SUPPORT, "cluster_arrive", "cluster_wait")
+        self._parts, self._steps = parts(tile.n), setting.hint(step_count(gemm, tile))
+        self._tiles = sizes.product(tile_counts(gemm, tile)) * tile.split_k
+        self._blocks = sizes.minimum(self._tiles, tile.persistent_blocks) if tile.persistent_blocks else self._tiles
+        boxed, parameters = bool(tile.box), self._writer.parameters
+        self._result = tma.result_tensor(gemm, boxed=boxed) if tile.split_k == 1 else None
+        self._residual = tma.residual(gemm, boxed=boxed) if self._result else None
+        self._left = tma.a_descriptor(gemm, tile, parameters)
+        self._rights = [tma.b_descriptor(gemm, tile, part, parameters) for part in self._parts]
+
+    def launch(self) -> Launch:
+        tile, writer = self._tile, self._writer
+        line = writer.body.block.line
+        pdl.prefetch_weights(writer, self._gemm, self._blocks, self._setting)
+        line(f"left = stages_for({self._left}, {tile.stages * tile.subtiles})")
+        line(f"rights = ({''.join(f'stages_for({right}, {tile.stages}), ' for right in self._rights)})")
+        outputs = [self._descriptor(self._result, part) for part in self._parts] if self._result else []
+        line(f"outputs = ({''.join(f'stages_for({output}, {tile.consumers}), ' for output in outputs)})")
+        residuals = "outputs"
+        if self._residual and self._residual[0].dtype != self._gemm.stores[0].value.dtype:
+            sources = (self._descriptor(self._residual[1], part) for part in self._parts)
+            residuals = f"({''.join(f'stages_for({source}, {tile.consumers}), ' for source in sources)})"
+        line(f"ring = (left, rights, barriers({tile.stages}), barriers({tile.stages}, {tile.subtiles}))")
+        line(f"consumers = (outputs, {residuals}, barriers({tile.consumers}), barriers({tile.consumers}))")
+        line("fence_barriers()")
+        self._write_producer(writer.function("producer", ["ring"]))
+        for consumer in range(tile.consumers):
+            self._write_consumer(writer.function(f"consumer{consumer}", ["ring", "consumers"]), consumer)
+        jobs = [f"(consumer{consumer}, (ring, consumers, {PARAMETERS}))" for consumer in range(tile.consumers)]
+        # Every thread of a cluster has to come to its barrier, so there the producer takes no idle warps with it.
+        warps = [*[tile.warps] * (tile.consumers - 1), 4 if tile.split_k > 1 else 1]
+        registers = [*[_consumer_registers(tile)] * (tile.consumers - 1), _PRODUCER_REGISTERS]
+        line(f"specialize([{', '.join(jobs)}, (producer, (ring, {PARAMETERS}))], {warps}, {registers})")
+        return writer.launch(
+            (self._blocks,),
+            warps=tile.warps,
+            cluster=tile.split_k,
+            unsigned=self._gemm.arithmetic.unsigned,
+            gluon=True,
+            # A small block leaves half of the registers to the next kernel.
+            registers=128 if tile.consumers * tile.warps == 4 and pdl.has_room(tile) else None,
+        )
+
+    def _descriptor(self, tensor: tma.TmaTensor, part: Part) -> str:
+        return tensor.descriptor(self._writer.parameters, self._tile.subtile, part.length)
+
+    def _each_tile(self, scope: Scope, first: int, step: int) -> tuple[TileCoordinates, str]:
+        """A loop over some of the block's tiles, and how many of them come before the one that it is at."""
+        tile = self._tile
+        if not tile.persistent_blocks:
+            return TileCoordinates(self._gemm, tile, scope, "tl.program_id(0)"), "0"
+        count = (
+            f"({scope.size(self._tiles + tile.persistent_blocks - 1)} - tl.program_id(0)) // {tile.persistent_blocks}"
+        )
+        loop = scope.nested(f"for turn in range({first}, {count}, {step}):")
+        return TileCoordinates(self._gemm, tile, loop, f"(tl.program_id(0) + turn * {tile.persistent_blocks})"), "turn"
+
+    def _write_producer(self, scope: Scope) -> None:
+        gemm, tile = self._gemm, self._tile
+        scope.block.line("left, rights, full, empty = ring")
+        count = (tile.m + tile.n) * tile.k * gemm.arithmetic.itemsize
+
+        def copy_right(coords: TileCoordinates, loop: Scope, slot: str, condition: str) -> None:
+            first = coords.first_k(loop, "step")
+            loop.block.line(f"expect(full.index({slot}), {count}, {condition})")
+            for number, (part, source) in enumerate(zip(self._parts, self._rights, strict=True)):
+                target = f"full.index({slot}), rights[{number}].index({slot})"
+                loop.block.line(f"tma_load({source}, {coords.b_corner(part, first)}, {target}, {condition})")
+
+        ahead = min(self._steps, tile.stages) if gemm.b.is_packed else 0
+        start = TileCoordinates(gemm, tile, scope, "tl.program_id(0)")
+        copy_right(start, start.scope.nested(f"for step in range({ahead}):"), "step", "True")
+        self._writer.wait(scope)
+
+        coords, turn = self._each_tile(scope, 0, 1)
+        loop = coords.scope.nested(f"for step in range({self._steps}):")
+        position = loop.block.value(f"{turn} * {self._steps} + step")
+        slot = loop.block.value(f"{position} % {tile.stages}")
+        loop.block.line(f"wait(empty.index({slot}), {position} // {tile.stages} + 1)")
+        copy_right(coords, loop, slot, f"{position} >= {ahead}")
+        for subtile in range(tile.subtiles):
+            corner = coords.a_corner(loop, coords.first_k(loop, "step"), subtile)
+            target = f"full.index({slot}), left.index({slot} * {tile.subtiles} + {subtile})"
+            loop.block.line(f"tma_load({self._left}, {corner}, {target})")
+        if tile.split_k > 1:
+            scope.block.line("cluster_arrive()")
+
+    def _layout(self, part: Part) -> str:
+        tile = self._tile
+        return f"accumulator_layout({part.length}, {tile.warps}, {self._gemm.arithmetic.itemsize})"
+
+    def _write_consumer(self, outer: Scope, consumer: int) -> None:
+        gemm, tile = self._gemm, self._tile
+        outer.block.line("left, rights, full, empty = ring")
+        outer.block.line("outputs, residuals, turns, loaded = consumers")
+        if tile.persistent_blocks:
+            self._writer.wait(outer)
+        coords, turn = self._each_tile(outer, consumer % tile.ping_pong, tile.ping_pong)
+        line, own = coords.scope.block.line, f"{turn} // {tile.ping_pong}"
+        results = [coords.results(part, self._result_lanes(part), consumer % tile.subtiles) for part in self._parts]
+        if not tile.persistent_blocks:
+            given = [self._residual[0]] if self._residual else []
+            scopes = [each.scope for each in results] if pdl.has_room(tile) else []
+            pdl.wait_between_loads(lambda: self._writer.wait(outer), gemm.stores, scopes, given)
+        if self._residual:
+            self._request_residual(coords, consumer)
+        if tile.ping_pong > 1:
+            line(f"wait(turns.index({consumer}), {own} + {1 - consumer})")
+        totals = self._sums(coords, turn, consumer)
+        if tile.split_k > 1:
+            self._meet(coords, results, totals)
+        elif self._result:
+            self._tma_store(coords, results, totals, consumer, own)
+            outer.block.line("await_tma_stores()")
+        else:
+            for each, total in zip(results, totals, strict=True):
+                each.given(total).store_all(gemm.stores)
+
+    def _result_lanes(self, part: Part) -> Lanes:
+        tile = self._tile
+        shared = f"row_layout({tile.m // tile.split_k}, {part.length}, {tile.warps})"
+        return _lanes_in(shared if tile.split_k > 1 else self._layout(part))
+
+    def _request_residual(self, coords: TileCoordinates, consumer: int) -> None:
+        """If it has their type, it comes into the very memory from which the results will leave."""
+        assert self._residual
+        (load, tensor), tile, line = self._residual, self._tile, coords.scope.block.line
+        line("await_tma_stores()")
+        line(f"expect(loaded.index({consumer}), {tile.m // tile.subtiles * tile.n * load.dtype.itemsize})")
+        for number, part in enumerate(self._parts):
+            target = f"loaded.index({consumer}), residuals[{number}].index({consumer})"
+            corner = coords.result_corner(part, consumer % tile.subtiles)
+            line(f"tma_load({self._descriptor(tensor, part)}, {corner}, {target})")
+
+    def _sums(self, coords: TileCoordinates, turn: str, consumer: int) -> list[str]:
+        tile, scope, dtype = self._tile, coords.scope, type_name(self._gemm.arithmetic.accumulator)
+        rows, subtile = tile.m // tile.subtiles, consumer % tile.subtiles
+        starts = (f"zero_accumulator({rows}, {part.length}, {dtype}, {self._layout(part)})" for part in self._parts)
+        totals = [scope.block.variable(start) for start in starts]
+        listed = "".join(f"{total}, " for total in totals)
+        loop = scope.nested(f"for step in range({self._steps}):")
+        position = loop.block.value(f"{turn} * {self._steps} + step")
+        slot = loop.block.value(f"{position} % {tile.stages}")
+        loop.block.line(f"wait(full.index({slot}), {position} // {tile.stages})")
+        seen = self._gemm.arithmetic.seen_as
+        started = []
+        for number, total in enumerate(totals):
+            operands = f"left.index({slot} * {tile.subtiles} + {subtile}), rights[{number}].index({slot})"
+            started.append(loop.block.variable(f"wgmma({total}, {operands}, {seen}, step > 0)"))
+        # The stage before is free once no more than this step's products are under way.
+        loop.block.line(f"{listed}= await_wgmma(({', '.join(started)},), {len(totals)})")
+        loop.block.line(f"release(empty.index(({position} + {tile.stages - 1}) % {tile.stages}), step > 0)")
+        if tile.ping_pong > 1:
+            scope.block.line(f"release(turns.index({1 - consumer}))")
+        finished = [f"sum{number}" for number in range(len(totals))]
+        scope.block.line(f"{', '.join(finished)}, = await_wgmma(({listed}), 0)")
+        if tile.persistent_blocks:
+            scope.block.line(f"release(empty.index(({turn} * {self._steps} + {self._steps - 1}) % {tile.stages}))")
+        return finished
+
+    def _meet(self, coords: TileCoordinates, results: list[Results], totals: list[str]) -> None:
+        partial = partial_sums(self._gemm, self._tile)
+        for part, total in zip(self._parts, totals, strict=True):
+            coords.leave(partial, part, total, _lanes_in(self._layout(part)))
+        coords.scope.block.line("cluster_arrive()")
+        coords.scope.block.line("cluster_wait()")
+        gathered = [coords.gather(partial, part, self._result_lanes(part)) for part in self._parts]
+        for each, total in zip(results, gathered, strict=True):
+            each.given(total).store_all(self._gemm.stores)
+
+    def _tma_store(
+        self, coords: TileCoordinates, results: list[Results], totals: list[str], consumer: int, own: str
+    ) -> None:
+        assert self._result
+        line, stored, subtile = coords.scope.block.line, self._gemm.stores[0].value, consumer % self._tile.subtiles
+        line(f"wait(loaded.index({consumer}), {own})" if self._residual else "await_tma_stores()")
+        for number, (each, total) in enumerate(zip(results, totals, strict=True)):
+            scope, memory = each.given(total), f"outputs[{number}].index({consumer})"
+            if self._residual:
+                residual = scope.block.variable(
+                    f"residuals[{number}].index({consumer}).load({self._layout(each.part)})"
+                )
+                scope.give(self._residual[0], Term(residual, each.axes))
+            value = f"tl.broadcast({scope.scalar(stored)}, {total})[0]"
+            target = f"{self._descriptor(self._result, each.part)}, {coords.result_corner(each.part, subtile)}"
+            line(f"tma_store({target}, {memory}, {value})")

@@ -1,0 +1,77 @@
+"""Nests in which each lane has a point of its own: pointwise work, transposes, small windows and ordered nests."""
+
+from __future__ import annotations
+
+import itertools
+
+from stoker.ir import sizes
+from stoker.ir.dtypes import FLOATS
+from stoker.ir.operations import identity_of
+from stoker.loops import scalars
+from stoker.loops.kernels import Launch
+from stoker.loops.nests import Nest, count_of
+from stoker.loops.scalars import Apply, Reduction, extent_of
+from stoker.targets.cuda.blocks import flattened, lanes, program_index
+from stoker.targets.cuda.operations import approximable_parts, spell_operation
+from stoker.targets.cuda.scope import Scope
+from stoker.targets.cuda.source import Term
+from stoker.targets.cuda.tiling import MOST_UNROLLED, PointwiseTiling
+from stoker.targets.cuda.writer import KernelWriter
+
+
+def write_pointwise(writer: KernelWriter, nest: Nest, tiling: PointwiseTiling) -> Launch:
+    scope = writer.body
+    scope.approximable = approximable_parts(nest.stores)
+    counts = [sizes.ceil_div(count_of(group), step) for group, step in zip(tiling.groups, tiling.block, strict=True)]
+    positions = []
+    for dimension, (number, step) in enumerate(zip(program_index(scope, counts), tiling.block, strict=True)):
+        text = scope.block.value(f"{number} * {step} + {lanes(scope, step, dimension, len(counts))}")
+        scope, flat = flattened(scope, tiling.groups[dimension], text, step)
+        positions.append(Term(text, frozenset({flat})))
+    for reduction in nest.reductions:
+        taps = count_of(reduction.axes)
+        is_small = isinstance(taps, int) and taps <= MOST_UNROLLED
+        scope.give(reduction, _unrolled(scope, reduction) if is_small else _looped(scope, reduction, positions))
+    if nest.ordered:
+        scope = _one_by_one(scope, nest)
+    scope.store_all(nest.stores)
+    if nest.ordered:
+        # The thread that loads an element next may not be the one that stored it.
+        scope.block.line("tl.debug_barrier()")
+    return writer.launch((sizes.product(counts),), warps=tiling.warps, contracts=False)
+
+
+def _one_by_one(scope: Scope, over: Nest | Reduction) -> Scope:
+    axes = over.columns if isinstance(over, Nest) else over.axes
+    loop = scope.nested(f"for step in range({scope.size(count_of(axes))}):")
+    return flattened(loop, axes, loop.block.value(f"tl.cast(step, {scope.parameters.index_type})"), 1)[0]
+
+
+def _identity(scope: Scope, reduction: Reduction) -> Term:
+    return scope.scalar(scalars.literal(identity_of(reduction.op, reduction.dtype), reduction.dtype))
+
+
+def _unrolled(scope: Scope, reduction: Reduction) -> Term:
+    body, extents = reduction.body, sizes.static(map(extent_of, reduction.axes)) or (0,)
+    sums_products = reduction.op == "add" and body.dtype in FLOATS and isinstance(body, Apply) and body.op == "mul"
+    total = None
+    for tap in itertools.product(*map(range, extents)):
+        at = scope.where(dict(zip(reduction.axes, tap, strict=True)))
+        if total is None:
+            total = at.scalar(body)
+        elif sums_products:
+            total = scope.emit("multiply_add({}, {}, {})", *map(at.scalar, body.operands), total)
+        else:
+            total = scope.emit(spell_operation(reduction.op, reduction.dtype), total, at.scalar(body))
+    return total or _identity(scope, reduction)
+
+
+def _looped(scope: Scope, reduction: Reduction, positions: list[Term]) -> Term:
+    start = _identity(scope, reduction)
+    for position in positions:
+        start = scope.spread(start, position)
+    total = Term(scope.block.variable(start.text), start.axes)
+    loop = _one_by_one(scope, reduction)
+    combined = spell_operation(reduction.op, reduction.dtype).format(total, loop.scalar(reduction.body))
+    loop.block.line(f"{total} = {combined}")
+    return total

@@ -1,0 +1,59 @@
+"""Kernels for matmuls, convolutions and attention. Each takes its region's epilogue, whatever that computes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from stoker.ir.dtypes import FLOATS
+from stoker.ir.primitives import Attention, Conv, MatMul
+from stoker.loops.kernels import Candidate
+from stoker.loops.regions import Region
+from stoker.targets.cuda.attention.flash import attention_candidates, suits_template
+from stoker.targets.cuda.gemm.arithmetic import Arithmetic, arithmetic_for
+from stoker.targets.cuda.gemm.depthwise import depthwise_candidates, is_depthwise
+from stoker.targets.cuda.gemm.operands import Gemm, conv_gemms, matmul_gemm
+from stoker.targets.cuda.gemm.search import any_size, gemm_candidates
+from stoker.targets.cuda.gemm.separable import fused_gemm
+from stoker.targets.cuda.nests import nest_candidates
+from stoker.targets.cuda.setting import Setting
+
+ANCHORS = (MatMul, Conv, Attention)
+
+
+def _arithmetic(region: Region, setting: Setting) -> Arithmetic | None:
+    if not isinstance(region.anchor, ANCHORS) or any(0 in x.shape for x in region.operands):
+        return None
+    arithmetic = arithmetic_for(region.operands[0].dtype, region.operands[1].dtype, setting)
+    return arithmetic if arithmetic and arithmetic.accumulator == region.accumulator_dtype else None
+
+
+def candidates(region: Region, setting: Setting) -> Iterator[Candidate]:
+    anchor, arithmetic = region.anchor, _arithmetic(region, setting)
+    if arithmetic and is_depthwise(region):
+        yield from depthwise_candidates(region, setting)
+    elif arithmetic and isinstance(anchor, MatMul | Conv):
+        if isinstance(anchor, Conv):
+            gemms = list(conv_gemms(region, anchor, arithmetic))
+        else:
+            gemms = [matmul_gemm(region, arithmetic)]
+        for gemm in gemms:
+            yield from gemm_candidates(gemm, setting)
+        yield any_size(gemms[0], setting)
+    elif arithmetic and arithmetic.left in FLOATS and suits_template(region):
+        yield from attention_candidates(region, arithmetic, setting)
+    else:
+        yield from nest_candidates(region.nests, setting.hints, setting.gpu)
+
+
+def plain_gemm(region: Region, setting: Setting) -> Gemm | None:
+    """The region as one product that reads its operands where they lie."""
+    anchor, arithmetic = region.anchor, _arithmetic(region, setting)
+    if arithmetic and isinstance(anchor, Conv) and anchor.groups == 1:
+        return next(conv_gemms(region, anchor, arithmetic))
+    return matmul_gemm(region, arithmetic) if arithmetic and isinstance(anchor, MatMul) else None
+
+
+def joint_candidates(regions: Sequence[Region], setting: Setting) -> Iterator[Candidate]:
+    arithmetic = _arithmetic(regions[-1], setting)
+    if arithmetic and (gemm := fused_gemm(regions, arithmetic)):
+        yield from gemm_candidates(gemm, setting)

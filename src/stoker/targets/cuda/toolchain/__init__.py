@@ -1,0 +1,1 @@
+"""All that touches Triton's insides: the processes that compile, and the edits of their PTX."""

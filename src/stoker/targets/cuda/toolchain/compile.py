@@ -1,0 +1,131 @@
+"""Compiling kernels ahead of time, side by side, through a cache on disk."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import functools
+import hashlib
+import importlib.metadata
+import json
+import logging
+import os
+import re
+import tempfile
+import zlib
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from stoker.errors import OptionError
+from stoker.folders import cache_folder
+from stoker.loops.kernels import Image
+from stoker.targets.cuda.gpus import GpuModel
+from stoker.targets.cuda.kernel import ENTRY, TritonKernel
+from stoker.targets.cuda.toolchain.workers import ask_worker
+
+_log = logging.getLogger("stoker")
+_PACKAGE = Path(__file__).parents[1]
+_IMPORT = re.compile(r"^from stoker\.targets\.cuda\.([\w.]+) import", re.MULTILINE)
+_TRITON_RELEASE = "3.6."
+_MOST_WORKERS = 32
+
+
+@dataclass(frozen=True)
+class Binary:
+    image: Image
+    threads: int
+    shared_bytes: int
+
+
+@functools.cache
+def triton_version() -> str:
+    advice = "In Stoker's source folder run `pip install '.[cuda]'`, or build for the CPU."
+    try:
+        version = importlib.metadata.version("triton")
+    except importlib.metadata.PackageNotFoundError:
+        raise OptionError(f"building for a GPU needs Triton, which is not installed. {advice}") from None
+    if not version.startswith(_TRITON_RELEASE):
+        raise OptionError(f"building for a GPU needs Triton {_TRITON_RELEASE}x, and {version} is installed. {advice}")
+    return version
+
+
+def compile_kernels(kernels: Sequence[TritonKernel], gpu: GpuModel, files: Sequence[str] = ()) -> list[Binary | None]:
+    """The code of each kernel, or None for one that the GPU cannot hold or Triton cannot compile.
+
+    Given the `files` that hold the kernels' sources, the code has line information.
+    """
+    triton_version()
+    pool = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_WORKERS))
+    try:
+        return list(pool.map(functools.partial(_compile, gpu=gpu), kernels, files or [""] * len(kernels)))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _compile(kernel: TritonKernel, file: str, gpu: GpuModel) -> Binary | None:
+    request = {
+        "source": kernel.source,
+        "file": file,
+        "entry": ENTRY,
+        "symbol": kernel.symbol,
+        "parameters": kernel.parameters,
+        "gluon": kernel.gluon,
+        "cluster": kernel.cluster,
+        "unsigned": kernel.unsigned,
+        "sm": gpu.sm,
+        "shared_bytes": gpu.shared_bytes_per_block,
+        "assemble": gpu.ptx_version is None,
+        "options": {
+            "num_warps": kernel.warps,
+            "maxnreg": kernel.registers,
+            "num_stages": kernel.stages,
+            "ptx_version": gpu.ptx_version,
+            "enable_fp_fusion": kernel.contracts,
+            "enable_reflect_ftz": False,
+            "sanitize_overflow": False,
+        },
+    }
+    path = _cache_path(request)
+    reply = _recall(path)
+    if reply is None:
+        reply = ask_worker(request)
+        if "error" in reply:
+            _log.warning("Triton could not compile %s for %s: %s", kernel.symbol, gpu.architecture, reply["error"])
+            return None
+        _remember(path, reply)
+    if reply["shared_bytes"] > gpu.shared_bytes_per_block:
+        return None
+    return Binary(Image(base64.b64decode(reply["cubin"]), reply["ptx"]), reply["threads"], reply["shared_bytes"])
+
+
+def _cache_path(request: dict[str, Any]) -> Path:
+    modules = ["toolchain.worker", *_IMPORT.findall(request["source"])]
+    key = json.dumps([request, triton_version(), [_module_digest(module) for module in modules]])
+    return cache_folder() / "kernels" / hashlib.sha256(key.encode()).hexdigest()
+
+
+@functools.cache
+def _module_digest(module: str) -> str:
+    """Changes with the text of a module of this package, and of those that it imports."""
+    text = _PACKAGE.joinpath(*module.split(".")).with_suffix(".py").read_text(encoding="utf-8")
+    return hashlib.sha256("".join([text, *map(_module_digest, _IMPORT.findall(text))]).encode()).hexdigest()
+
+
+def _recall(path: Path) -> dict[str, Any] | None:
+    try:
+        reply: dict[str, Any] = json.loads(zlib.decompress(path.read_bytes()))
+    except (OSError, zlib.error):
+        return None
+    return reply
+
+
+def _remember(path: Path, reply: dict[str, Any]) -> None:
+    # A cache that cannot be written only costs time.
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+            file.write(zlib.compress(json.dumps(reply).encode(), 1))
+        os.replace(file.name, path)

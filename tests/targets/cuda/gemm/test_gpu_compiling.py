@@ -1,0 +1,50 @@
+"""The templates' best tactics compile for GPUs old and new, with tensor cores where Triton can reach them."""
+
+import numpy as np
+import pytest
+
+from stoker.ir import functions
+from stoker.ir.primitives import Attention
+from stoker.ir.trace import emit
+from tests.support.gpu_templates import Problem, conv, weights
+
+pytest.importorskip("triton")
+
+
+def convolution(sm):
+    return Problem(lambda x: conv(x, weights(64, 64, 3, 3), pad=1), (1, 64, 16, 16), sm=sm)
+
+
+def attention(sm):
+    return Problem(lambda *x: emit(Attention(0.1, False), *x), *[(1, 2, 64, 64)] * 3, sm=sm)
+
+
+def ptx_of(problem, tactic=""):
+    kernels = [launch.kernel for launch in problem.tactic(tactic).launches()]
+    compiled = problem.target.compile(kernels)
+    assert list(compiled.kernels) == kernels, "a kernel did not compile, or does not fit in shared memory"
+    return compiled.images[0].ptx
+
+
+@pytest.mark.parametrize(("make", "sm"), [(convolution, 53), (attention, 72)])
+def test_old_boards_use_plain_multipliers(make, sm):
+    ptx = ptx_of(make(sm))
+    assert "fma.rn.f32" in ptx and "mma" not in ptx
+
+
+@pytest.mark.parametrize(("make", "sm"), [(convolution, 87), (attention, 80)])
+def test_ampere_uses_tensor_cores(make, sm):
+    assert "mma.sync" in ptx_of(make(sm))
+
+
+def test_hopper_copies_tiles_and_multiplies_unsigned_bytes_in_a_cluster():
+    def function(x):
+        return functions.matmul(x, weights(512, 32, dtype=np.int8))
+
+    ptx = ptx_of(Problem(function, (64, 512), dtype=np.uint8), "warp-specialized split-K 2")
+    assert all(word in ptx for word in ("wgmma", ".s32.u8.s8", "cp.async.bulk.tensor", ".reqnctapercluster 2"))
+
+
+def test_padding_masks_avoid_the_addition_that_ptxas_gets_wrong():
+    problem = Problem(lambda x: conv(x, weights(64, 64, 3, 3), pad=1), (2, 64, 56, 56))
+    assert "16x2" not in ptx_of(problem, r"conv 128x64x64 w4 s\d$").replace("f16x2", "")

@@ -12,7 +12,7 @@ import numpy as np
 from stoker import runtime
 from stoker.bundle.expectations import expectations
 from stoker.errors import UnsupportedError
-from stoker.files.overwriting import File, OutputFolder
+from stoker.files.overwriting import RECORD, File, OutputFolder
 from stoker.ir.dtypes import Array
 from stoker.ir.primitives import HostCall
 from stoker.plan.graph_format import read_model
@@ -55,7 +55,7 @@ def write_bundle(
     contents = {script: template.substitute(values).encode() for script, template in scripts.items()}
     contents |= {name: engine.serialize()} if name in names else {}
     output.write({**copied, **contents, _STORED: data.getvalue()})
-    return [folder / each for each in (name, *others)]
+    return [folder / each for each in (name, *others, RECORD)]
 
 
 def _copied() -> Iterator[tuple[str, bytes]]:

@@ -16,7 +16,7 @@ from stoker.runtime.engine_file import MAGIC, is_same_file, save_atomically
 
 File: TypeAlias = str | os.PathLike[str]
 
-_RECORD = ".written-by-stoker.json"
+RECORD = ".written-by-stoker.json"
 
 
 def check_outputs(outputs: Iterable[tuple[str, File | None]], inputs: Iterable[File | None]) -> None:
@@ -48,7 +48,7 @@ class OutputFolder:
         self.path = path
         _check_inputs([(f"writing to '{path}'", path / name) for name in names], inputs)
         found = {name: _digest_of(path / name) for name in names if os.path.lexists(path / name)}
-        self._record = _read_record(path / _RECORD)
+        self._record = _read_record(path / RECORD)
         if not self._record and all(os.path.isfile(path / name) for name in marks):
             self._record = {name: [digest] for name, digest in found.items()}
         if foreign := [name for name, digest in found.items() if digest not in self._record.get(name, ())]:
@@ -67,7 +67,7 @@ class OutputFolder:
         # The record comes first and has both versions of each file, so that an interrupted job can be run again.
         for name, content in contents.items():
             self._record[name] = sorted({_digest(content), self._found.get(name) or _digest(content)})
-        save_atomically(self.path / _RECORD, [json.dumps(self._record, indent=0).encode()])
+        save_atomically(self.path / RECORD, [json.dumps(self._record, indent=0).encode()])
         for name, content in contents.items():
             save_atomically(self.path / name, [content])
         return [self.path / name for name in contents]

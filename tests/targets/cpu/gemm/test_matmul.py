@@ -91,7 +91,7 @@ def test_matrix_vector_kernel_gives_the_bits_of_the_tiled_one(usual):
     problem.check({rows: 1}, {rows: 3}, {rows: 4})
     arrays = problem.inputs({rows: 7})
     for launches in problem.tactics().values():
-        assert any("thin" in launch.kernel.symbol for launch in launches)
+        assert any("gemv" in launch.kernel.symbol for launch in launches)
         few = problem.run(launches, [array[:2] for array in arrays], {rows: 2})
         assert problem.run(launches, arrays, {rows: 7})[: few.size].tobytes() == few.tobytes()
 

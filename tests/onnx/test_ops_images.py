@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from onnx.reference import ReferenceEvaluator
 
 from stoker.ir.primitives import ReadSizes, View
 from stoker.onnx.importer import import_model
 from stoker.onnx.reading import read_model
-from tests.support.onnx_models import assert_matches, floats, parse
+from tests.support.onnx_models import ONNXRUNTIME, assert_matches, assert_same, build, floats, parse
 from tests.support.single_nodes import check, fed, single_node
 
 seeded = settings(derandomize=True, deadline=None, max_examples=20, database=None)
@@ -42,6 +43,8 @@ def test_conv_transpose_finds_its_padding(padding):
 @pytest.mark.parametrize("op", ["AveragePool", "MaxPool"])
 def test_pooling(op, window, strides, dilations, before, after, ceil_mode, flag):
     own = {"storage_order": flag, "outputs": 2} if op == "MaxPool" else {"count_include_pad": flag}
+    if op == "AveragePool" and flag and ONNXRUNTIME < (1, 24):
+        after = [before[1], after[1]]  # It takes the padding on the left for that at the bottom.
     movement = {"strides": strides, "dilations": dilations, "pads": before + after, "ceil_mode": ceil_mode}
     check(op, fed(IMAGE, 0, 2, 3), kernel_shape=window, **movement, **own)
 
@@ -125,7 +128,8 @@ def test_max_roi_pool():
 def test_deformable_conv():
     offsets, mask = floats(2, 24, 5, 6), floats(2, 12, 5, 6)
     operands = fed(IMAGE, 0), floats(6, 2, 3, 2), fed(offsets, 0), floats(6), fed(mask, 0)
-    check("DeformConv", *operands, group=2, offset_group=2, strides=[2, 1], pads=[1, 0, 1, 0])
+    model, feed = single_node("DeformConv", *operands, group=2, offset_group=2, strides=[2, 1], pads=[1, 0, 1, 0])
+    assert_same(build(model).run(feed), {"y0": ReferenceEvaluator(model).run(None, feed)[0]})
 
 
 def test_col2im():

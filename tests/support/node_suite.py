@@ -17,6 +17,13 @@ KNOWN_FAILURES = {
     "test_dft_inverse_opset19": _NOISY_ZERO,
 }
 """The reason for each test that fails, on either target."""
+if tuple(map(int, onnx.__version__.split(".")[:2])) < (1, 24):
+    _UNROUNDED = "it divides by the output's length before that is rounded; onnx 1.24 corrects the case"
+    KNOWN_FAILURES |= {
+        "test_maxunpool_export_with_output_shape": "its indices count in another shape; onnx 1.24 corrects the case",
+        "test_resize_downsample_scales_cubic_align_corners": _UNROUNDED,
+        "test_resize_downsample_scales_linear_align_corners": _UNROUNDED,
+    }
 
 _RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 

@@ -7,6 +7,8 @@ import onnxruntime
 
 import stoker
 
+ONNXRUNTIME = tuple(map(int, onnxruntime.__version__.split(".")[:2]))
+
 
 def parse(text, opset=18, **arrays):
     """A model from `(inputs) => (outputs) { nodes }` and any functions after it. `arrays` become initializers."""

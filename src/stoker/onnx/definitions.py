@@ -12,7 +12,7 @@ import stoker.onnx.ops  # noqa: F401 (importing it fills the table)
 from stoker.ir.graph import Value
 from stoker.onnx.problems import Problem
 from stoker.onnx.reading import domain_named
-from stoker.onnx.registry import OPERATORS, Operator, find_operator, find_schema
+from stoker.onnx.registry import ANY_DOMAIN, OPERATORS, Operator, find_operator, find_schema
 from stoker.onnx.structures import Item
 
 REFUSED = {
@@ -92,7 +92,7 @@ def unknown_operator(node: onnx_ir.Node, opset: int) -> Problem:
     else:
         fact = f"the operator '{name}' {where}is not supported"
         for close in difflib.get_close_matches(
-            name, [known for within, known in OPERATORS if within == domain], 1, 0.85
+            name, [known for within, known in OPERATORS if within in (domain, ANY_DOMAIN)], 1, 0.85
         ):
             step = f"Did you mean '{close}'? {step}"
     return Problem(fact, step, node_name(node), name, is_unsupported=True)

@@ -17,6 +17,7 @@ from google.protobuf.message import DecodeError
 
 from stoker.errors import ModelError
 from stoker.files.mistaken import what_folder_is, what_it_is
+from stoker.onnx.upgrading import upgraded
 
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto | onnx_ir.Model
 
@@ -110,6 +111,7 @@ def _parse(data: bytes, what: str, name: str = "") -> onnx.ModelProto:
 def _deserialize(proto: onnx.ModelProto, what: str, path: Path | None) -> onnx_ir.Model:
     if not proto.HasField("graph"):
         raise ModelError(f"{what} is not an ONNX model: it holds no graph.\n  Download or export it again.")
+    proto = upgraded(proto)
     folder = _place_external_data(proto, path)
     try:
         model = onnx_ir.from_proto(proto)

@@ -3,9 +3,10 @@
 An operator is a function. A node's inputs fill its positional parameters, and an omitted input takes the parameter's
 default. Attributes fill the parameters of their names, positional ones too, so one function serves the opsets in which
 `axes` is an attribute and those in which it is an input. An absent attribute takes the schema's default, or else the
-parameter's. Lists arrive as tuples, tensors as arrays and graphs as `Body`. An attribute without a parameter is refused
-unless it has its default value or the function takes `**ignored`. The parameters `opset`, `output_count` and
-`node_name` receive those facts. The function returns its output, or a tuple or list of them.
+parameter's, and one that may be None needs no default. An attribute arrives in the type of its parameter's annotation:
+lists as tuples, tensors as arrays and graphs as `Body`. One without a parameter is refused unless it has its default
+value or the function takes `**ignored`. The parameters `opset`, `output_count` and `node_name` receive those facts.
+The function returns its output, or a tuple or list of them.
 """
 
 from __future__ import annotations
@@ -14,15 +15,18 @@ import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 import onnx
 import onnx_ir
 
 from stoker.errors import ModelError, UnsupportedError
+from stoker.onnx.attributes import conformed, elements, shown
 from stoker.onnx.tensors import attribute_value
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+_ANNOTATIONS = {"INT": int, "FLOAT": float, "STRING": str, "INTS": Sequence[int], "FLOATS": Sequence[float]}
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,7 @@ class Operator:
 
     @functools.cached_property
     def signature(self) -> inspect.Signature:
-        return inspect.signature(self.function)
+        return inspect.signature(self.function, eval_str=True)
 
     def call(
         self,
@@ -55,8 +59,12 @@ class Operator:
             else:
                 is_keyword = parameter.kind is parameter.KEYWORD_ONLY
                 value = None if is_keyword or not waiting else waiting.pop(0)
-                if value is None:
-                    value = unused.pop(name, facts.get(name, defaults.get(name, parameter.default)))
+                if value is None and name in unused:
+                    value = conformed(name, unused.pop(name), parameter.annotation)
+                elif value is None:
+                    value = facts.get(name, defaults.get(name, parameter.default))
+                if value is parameter.empty and type(None) in get_args(parameter.annotation):
+                    value = None
                 if value is parameter.empty:
                     raise ModelError(f"its {'attribute' if is_keyword else 'input'} '{name}' is missing")
                 if is_keyword:
@@ -66,14 +74,16 @@ class Operator:
         if any(value is not None for value in waiting):
             raise ModelError(f"it has {len(inputs)} inputs, and takes at most {len(inputs) - len(waiting)}")
         for name, value in unused.items():
-            if not name.startswith("_") and repr(value) != repr(defaults.get(name)):
-                raise UnsupportedError(f"its attribute {name}={value!r} is not supported")
+            if not name.startswith("_") and elements(value) != elements(defaults.get(name)):
+                raise UnsupportedError(f"its attribute {name}={shown(value)} is not supported")
         results = self.function(*positional, **keywords)
         return list(results) if isinstance(results, tuple | list) else [results]
 
 
 OPERATORS: dict[tuple[str, str], list[Operator]] = {}
 """The versions of each `(domain, name)`."""
+ANY_DOMAIN = "*"
+"""TensorRT ignores a plugin node's domain, so exporters write what they like."""
 
 
 def onnx_op(
@@ -88,8 +98,22 @@ def onnx_op(
     return register
 
 
+contrib_op = functools.partial(onnx_op, domain="com.microsoft")
+
+
+def plugin(*names: str) -> Callable[[Function], Function]:
+    """Register a function as the meaning of one of TensorRT's plugins, in whichever domain its node is."""
+
+    def register(function: Function) -> Function:
+        for name in names:
+            onnx_op(name, domain=ANY_DOMAIN)(function)
+        return function
+
+    return register
+
+
 def find_operator(domain: str, name: str, opset: int) -> Operator | None:
-    versions = OPERATORS.get((domain, name), [])
+    versions = OPERATORS.get((domain, name)) or OPERATORS.get((ANY_DOMAIN, name), [])
     return next((one for one in versions if one.since <= opset and (one.before is None or opset < one.before)), None)
 
 
@@ -99,6 +123,17 @@ def find_schema(domain: str, name: str, opset: int) -> onnx.defs.OpSchema | None
         return onnx.defs.get_schema(name, min(opset, 2**31 - 1), domain)
     except onnx.defs.SchemaError:
         return None
+
+
+def as_in_schema(attribute: onnx_ir.Attr, schema: onnx.defs.OpSchema) -> onnx_ir.Attr:
+    """The attribute in the type that the schema gives it, for ONNX's own functions, which read no other."""
+    declared = schema.attributes.get(attribute.name)
+    kind = attribute.type if declared is None else onnx_ir.AttributeType[declared.type.name]
+    if kind == attribute.type or kind.name not in _ANNOTATIONS:
+        return attribute
+    return onnx_ir.Attr(
+        attribute.name, kind, conformed(attribute.name, attribute_value(attribute), _ANNOTATIONS[kind.name])
+    )
 
 
 @functools.cache

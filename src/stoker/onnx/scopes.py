@@ -18,7 +18,7 @@ from stoker.onnx.definitions import Definition, node_name
 from stoker.onnx.inputs import graph_inputs
 from stoker.onnx.problems import NodeError, Problem, UnsupportedNodeError
 from stoker.onnx.reading import domain_named
-from stoker.onnx.registry import Operator, default_attributes, default_values
+from stoker.onnx.registry import Operator, as_in_schema, default_attributes, default_values
 from stoker.onnx.structures import Body, Item, describe
 from stoker.onnx.tensors import array_of, attribute_value
 
@@ -121,6 +121,7 @@ class Scope:
             defaults = {name: value for name, value in definition.attributes.items() if value.value is not None}
             results = self._call(definition, inputs, defaults | attributes)
         else:
+            attributes = {name: as_in_schema(attribute, definition) for name, attribute in attributes.items()}
             function = definitions.function_body(definition, node, list(attributes.values()), inputs)
             results = self._call(function, inputs, {**default_attributes(*key), **attributes})
         if len(results) < wanted:

@@ -8,9 +8,8 @@ from collections.abc import Iterable
 import onnx
 
 from stoker.onnx.definitions import REFUSED, has_function_body
-from stoker.onnx.registry import OPERATORS, find_operator, find_schema
-
-FIRST_OPSET = 7
+from stoker.onnx.registry import ANY_DOMAIN, OPERATORS, find_operator, find_schema
+from stoker.onnx.upgrading import FIRST_OPSET
 
 
 def _listed(names: Iterable[str]) -> str:
@@ -44,9 +43,9 @@ def operator_table() -> str:
     others = collections.defaultdict(list)
     for domain, name in OPERATORS:
         if domain or name not in standard:
-            others[name].append(f"`{domain}`" if domain else "the default")
-    lines += ["", "| Operator outside the standard | Domains |", "|---|---|"]
-    return "\n".join(lines + [f"| {name} | {_listed(others[name])} |" for name in sorted(others)])
+            others[{"": "The default", ANY_DOMAIN: "Any (plugins)"}.get(domain, f"`{domain}`")].append(name)
+    lines += ["", "| Domain | Operators outside the standard |", "|---|---|"]
+    return "\n".join(lines + [f"| {domain} | {_listed(others[domain])} |" for domain in sorted(others)])
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from stoker.ir.dtypes import BOOL
 from stoker.ir.graph import Value
 from stoker.ir.primitives import window_count
 from stoker.ir.sizes import Size
+from stoker.onnx.attributes import forwarded
 from stoker.onnx.axes import extents
 from stoker.onnx.ops.numerics import per_channel, reduce_away
 from stoker.onnx.registry import onnx_op
@@ -23,6 +24,7 @@ class Sliding(TypedDict):
     after: Sequence[Size]
 
 
+@forwarded
 def sliding(
     x: Value,
     window: Sequence[Size],
@@ -59,6 +61,7 @@ def with_bias(y: Value, bias: Value | None) -> Value:
 
 
 @onnx_op("Conv")
+@forwarded
 def conv(x: Value, w: Value, bias: Value | None = None, *, group: int = 1, **movement: Any) -> Value:
     return with_bias(functions.conv(x, w, groups=group, **sliding(x, w.shape[2:], **movement)), bias)
 

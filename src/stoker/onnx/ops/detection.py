@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,10 +14,8 @@ from stoker.ir.primitives import Suppress
 from stoker.ir.sizes import Size
 from stoker.ir.trace import emit
 from stoker.onnx.axes import integer
-from stoker.onnx.registry import Function, onnx_op
+from stoker.onnx.registry import onnx_op, plugin
 
-_PLUGIN_DOMAINS = ("", "TRT", "trt", "trt.plugins", "tensorrt", "com.nvidia")
-"""TensorRT ignores a plugin node's domain, so exporters write what they like."""
 _MOST_SEARCHED_ROWS = 1024
 """Up to here, each kept box finds its image and class by looking at all. That takes half as many kernels."""
 
@@ -133,15 +129,6 @@ def _by_class(boxes: Value, scores: Value, background: int) -> _Candidates:
     return _Candidates(*(shaping.move_axis(functions.cast(x, FLOAT32), 2, 1) for x in (boxes, scores)))
 
 
-def _plugin(*names: str) -> Callable[[Function], Function]:
-    def register(function: Function) -> Function:
-        for name, domain in itertools.product(names, _PLUGIN_DOMAINS):
-            onnx_op(name, domain=domain)(function)
-        return function
-
-    return register
-
-
 def _just_below(threshold: float) -> float:
     return float(np.nextafter(np.float32(threshold), np.float32(-math.inf)))
 
@@ -154,7 +141,7 @@ def _from_anchors(offsets: Value, anchors: Value, *, centred: bool) -> Value:
     return shaping.concat([shift * size + centre, functions.exp(growth) * size], -1)
 
 
-@_plugin("EfficientNMS_TRT")
+@plugin("EfficientNMS_TRT")
 def efficient_nms(
     boxes: Value,
     scores: Value,
@@ -183,7 +170,7 @@ def efficient_nms(
     return [count, *(functions.cast(x, boxes.dtype) for x in kept), labels]
 
 
-@_plugin("BatchedNMS_TRT", "BatchedNMSDynamic_TRT")
+@plugin("BatchedNMS_TRT", "BatchedNMSDynamic_TRT")
 def batched_nms(
     boxes: Value,
     scores: Value,

@@ -8,6 +8,7 @@ from stoker.ir import control, functions, shaping, sizes
 from stoker.ir.dtypes import FLOATS
 from stoker.ir.graph import Value
 from stoker.ir.sizes import Size
+from stoker.onnx.attributes import forwarded
 from stoker.onnx.ops.numerics import widen, widened
 from stoker.onnx.registry import onnx_op
 
@@ -24,6 +25,7 @@ def scaled(x: Value, factor: float) -> Value:
 
 
 @onnx_op("Gemm")
+@forwarded
 def gemm(a: Value, b: Value, c: Value | None = None, *, alpha: float, beta: float, transA: bool, transB: bool) -> Value:
     left = shaping.swap_last_axes(a) if transA and a.rank > 1 else a
     right = shaping.transpose(b, (1, 0) if transB else (0, 1))

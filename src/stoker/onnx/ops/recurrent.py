@@ -12,6 +12,7 @@ from stoker.ir import control, functions, shaping
 from stoker.ir.dtypes import INT64, working_dtype
 from stoker.ir.graph import Value
 from stoker.ir.sizes import Size
+from stoker.onnx.attributes import forwarded
 from stoker.onnx.ops.control import slice_at
 from stoker.onnx.registry import default_values, find_operator, onnx_op
 
@@ -60,6 +61,7 @@ def _activation(name: str, alphas: Iterator[float], betas: Iterator[float]) -> A
     return lambda x: operator.call([x], given, defaults)[0]
 
 
+@forwarded
 def _recur(
     cell: Cell,
     gates: int,

@@ -1,15 +1,22 @@
-"""Resizing, one axis after another. Coordinates are computed in single precision, as onnxruntime's are."""
+"""Resizing, one axis after another.
+
+Filters take their coordinates in single precision, as onnxruntime's do. The nearest element is found exactly, since a
+rounding error at a tie would pick another.
+"""
 
 from __future__ import annotations
 
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from fractions import Fraction
+
+import numpy as np
 
 from stoker.errors import ModelError
 from stoker.ir import control, functions, shaping, sizes
-from stoker.ir.dtypes import FLOAT32, FLOAT64, FLOATS, INT64, extremes
+from stoker.ir.dtypes import FLOAT32, FLOAT64, FLOATS, INT64, DType, extremes
 from stoker.ir.graph import Value
 from stoker.ir.primitives import Concat
 from stoker.ir.sizes import Size
@@ -20,6 +27,9 @@ from stoker.onnx.ops.numerics import reduce_away
 from stoker.onnx.registry import onnx_op
 
 _MOST_UNROLLED_TAPS = 4
+_GREATEST_DENOMINATOR = 4096
+_SCALE_ERROR = 1.001 * 2**-24
+"""By this share of itself a float32 may miss the fraction that it stands for."""
 _CENTRED = ("half_pixel", "pytorch_half_pixel", "half_pixel_symmetric")
 _ROUNDINGS: dict[str, Callable[[Value], Value]] = {
     "floor": functions.floor,
@@ -31,12 +41,16 @@ _ROUNDINGS: dict[str, Callable[[Value], Value]] = {
 
 @dataclass(frozen=True)
 class _Axis:
-    """How one axis changes. `scale` is a scalar, and `region` holds the two ends of the part that is read."""
+    """How one axis changes. `scale` is a scalar, and `region` holds the two ends of the part that is read.
+
+    `ratio` is the scale as a numerator and a denominator, where it is known to be a fraction.
+    """
 
     number: int
     old: Size
     new: Size
     scale: Value
+    ratio: tuple[Size, Size] | None = None
     region: tuple[Value, Value] | None = None
 
     def placed(self, table: Value, x: Value) -> Value:
@@ -55,8 +69,8 @@ class _Method:
     antialias: bool = False
 
 
-def _number(size: Size) -> Value:
-    return functions.as_value(size, FLOAT32)
+def _number(size: Size, dtype: DType = FLOAT32) -> Value:
+    return functions.as_value(size, dtype)
 
 
 def _element(vector: Value, position: int) -> Value:
@@ -79,17 +93,28 @@ def _scale_between(old: Size, new: Size) -> Value:
     return _number(multiple) if multiple > 0 and new == old * multiple else _number(new) / _number(old)
 
 
-def _source_coordinates(axis: _Axis, convention: str) -> Value:
-    at = functions.cast(shaping.iota((axis.new,), 0), FLOAT32)
-    last, steps = _number(axis.old - 1), _number(sizes.maximum(axis.new - 1, 1))
-    is_single = _number(axis.new) <= 1
-    centred = (at + 0.5) / axis.scale - 0.5
+def _as_ratio(scale: Value) -> tuple[int, int] | None:
+    """The plain fraction that a constant scale was rounded from, as 0.6 from 3/5."""
+    number = functions.scalar_constant(scale)
+    if number is None or not 0 < number < np.inf:
+        return None
+    fraction = Fraction(number).limit_denominator(_GREATEST_DENOMINATOR)
+    return fraction.as_integer_ratio() if float(np.float32(float(fraction))) == number else None
+
+
+def _source_coordinates(axis: _Axis, convention: str, dtype: DType = FLOAT32) -> Value:
+    at, scale = (functions.cast(x, dtype) for x in (shaping.iota((axis.new,), 0), axis.scale))
+    old, new, last, steps = (
+        _number(n, dtype) for n in (axis.old, axis.new, axis.old - 1, sizes.maximum(axis.new - 1, 1))
+    )
+    is_single = new <= 1
+    centred = (at + 0.5) / scale - 0.5
     if axis.region is not None:
-        start, end = axis.region
+        start, end = (functions.cast(x, dtype) for x in axis.region)
         return functions.where(is_single, (start + end) * 0.5 * last, start * last + at * (end - start) * last / steps)
     match convention:
         case "asymmetric":
-            return at / axis.scale
+            return at / scale
         case "align_corners":
             return at * last / steps
         case "half_pixel":
@@ -97,10 +122,48 @@ def _source_coordinates(axis: _Axis, convention: str) -> Value:
         case "pytorch_half_pixel":
             return functions.where(is_single, 0, centred)
         case "half_pixel_symmetric":
-            return centred + (_number(axis.old) - _number(axis.new) / axis.scale) * 0.5
+            return centred + (old - new / scale) * 0.5
         case "tf_half_pixel_for_nn":
-            return (at + 0.5) / axis.scale
+            return (at + 0.5) / scale
     raise ModelError(f"its coordinate_transformation_mode '{convention}' is unknown, or needs a roi")
+
+
+def _exact_coordinate(axis: _Axis, convention: str, at: Size) -> tuple[Size, Size] | None:
+    """`_source_coordinates` as a numerator and a denominator."""
+    if axis.region is not None:
+        return None
+    if convention == "align_corners":
+        return at * (axis.old - 1), sizes.maximum(axis.new - 1, 1)
+    if axis.ratio is None:
+        return None
+    up, down = sizes.maximum(axis.ratio[0], 1), axis.ratio[1]
+    centred = (2 * at + 1) * down - up
+    twice = {
+        "asymmetric": 2 * at * down,
+        "half_pixel": centred,
+        "pytorch_half_pixel": centred * sizes.less(1, axis.new),
+        "half_pixel_symmetric": centred + axis.old * up - axis.new * down,
+        "tf_half_pixel_for_nn": centred + up,
+    }
+    return (twice[convention], 2 * up) if convention in twice else None
+
+
+def _exact_nearest(axis: _Axis, method: _Method, at: Size) -> Size:
+    coordinate = _exact_coordinate(axis, method.coordinates, at)
+    assert coordinate is not None
+    top, bottom = sizes.maximum(coordinate[0], 0), coordinate[1]
+    if method.rounding is None:
+        assert axis.ratio is not None
+        top += (bottom - 1) * sizes.less(*axis.ratio)
+    else:
+        steps = {
+            "floor": 0,
+            "ceil": bottom - 1,
+            "round_prefer_floor": (bottom - 1) // 2,
+            "round_prefer_ceil": bottom // 2,
+        }
+        top += steps[method.rounding]
+    return sizes.minimum(top // bottom, axis.old - 1)
 
 
 def _nearest(x: Value, axis: _Axis, method: _Method) -> Value:
@@ -112,7 +175,16 @@ def _nearest(x: Value, axis: _Axis, method: _Method) -> Value:
         )
         if rounds_down or (method.coordinates in _CENTRED and method.rounding not in ("floor", "ceil")):
             return shaping.remap_axis(x, axis.number, axis.new, lambda at: at // int(scale))
-    at = _source_coordinates(axis, method.coordinates)
+    if _exact_coordinate(axis, method.coordinates, 0) is not None:
+        shaping.require(sizes.either(sizes.less(0, axis.old), sizes.equal(axis.new, 0)), "it cannot fill an empty axis")
+        return shaping.remap_axis(x, axis.number, axis.new, functools.partial(_exact_nearest, axis, method))
+    at = _source_coordinates(axis, method.coordinates, FLOAT64)
+    # What the scale's own rounding could have moved off a tie is put back on it.
+    tie = functions.round_even(at * 2) * 0.5
+    reach = (
+        at + 0.5 if axis.region is None and method.coordinates != "half_pixel_symmetric" else _number(axis.old, FLOAT64)
+    )
+    at = functions.where(functions.absolute(at - tie) <= reach * _SCALE_ERROR, tie, at)
     if method.rounding is None:
         at = functions.where(axis.scale < 1, functions.ceil(at), functions.floor(at))
     else:
@@ -168,13 +240,14 @@ def _scaled_axes(x: Value, numbers: Sequence[int], scales: Value) -> list[_Axis]
     axes = []
     for position, number in enumerate(numbers):
         old, scale = x.shape[number], _element(scales, position)
-        axes.append(_Axis(number, old, _truncated(_number(old) * scale), scale))
+        axes.append(_Axis(number, old, _truncated(_number(old) * scale), scale, _as_ratio(scale)))
     return axes
 
 
 def _sized_axes(x: Value, numbers: Sequence[int], wanted: Value, policy: str) -> list[_Axis]:
     pairs = zip(numbers, extents(shaping.with_shape(wanted, (len(numbers),))), strict=True)
-    axes = [_Axis(number, x.shape[number], new, _scale_between(x.shape[number], new)) for number, new in pairs]
+    changes = ((number, x.shape[number], new) for number, new in pairs)
+    axes = [_Axis(number, old, new, _scale_between(old, new), (new, old)) for number, old, new in changes]
     if policy == "stretch":
         return axes
     choose = {"not_larger": functions.minimum, "not_smaller": functions.maximum}[policy]
@@ -206,6 +279,8 @@ def resize(
     axes: Sequence[int] = (),
     keep_aspect_ratio_policy: str = "stretch",
 ) -> Value:
+    if nearest_mode not in _ROUNDINGS:
+        raise ModelError(f"its nearest_mode '{nearest_mode}' is unknown")
     numbers = [x.resolve_axis(axis) for axis in axes or range(x.rank)]
     if wanted is not None and wanted.count != 0:
         changes = _sized_axes(x, numbers, wanted, keep_aspect_ratio_policy)
@@ -216,7 +291,7 @@ def resize(
     if coordinate_transformation_mode == "tf_crop_and_resize" and roi is not None:
         ends = shaping.with_shape(roi, (2 * len(numbers),))
         changes = [
-            _Axis(axis.number, axis.old, axis.new, axis.scale, (_element(ends, at), _element(ends, len(numbers) + at)))
+            replace(axis, region=(_element(ends, at), _element(ends, len(numbers) + at)))
             for at, axis in enumerate(changes)
         ]
     method = _Method(mode, coordinate_transformation_mode, nearest_mode, cubic_coeff_a, exclude_outside, antialias)

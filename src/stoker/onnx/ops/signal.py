@@ -6,7 +6,7 @@ import math
 
 from stoker.errors import ModelError
 from stoker.ir import functions, shaping, sizes
-from stoker.ir.dtypes import FLOAT64, working_dtype
+from stoker.ir.dtypes import BOOL, FLOAT64, working_dtype
 from stoker.ir.graph import Value
 from stoker.ir.sizes import Size
 from stoker.onnx.axes import extents, integer, per_axis, pick, resolved
@@ -18,6 +18,8 @@ _LONGEST_IN_DOUBLES = 64
 """Shorter transforms cost little in double precision, in which terms that should cancel do."""
 _LONGEST_DIRECT = 512
 """Longer transforms are split into two rounds of shorter ones, since their matrix would not stay in the cache."""
+_TRACE = 2.0**-60
+"""A share of a number that is lost beside it, even in double precision."""
 
 
 def _turns(rows: Size, columns: Size, period: Size, direction: int, like: Value) -> tuple[Value, Value]:
@@ -65,13 +67,26 @@ def _transform(x: Value, length: Size, *, inverse: bool, onesided: bool) -> Valu
     wide = functions.cast(x, working_dtype(x.dtype) if is_long else FLOAT64)
     wide = shaping.pad(wide, [0] * x.rank, [*[0] * (x.rank - 2), length - x.shape[-2], 0])
     if not inverse:
-        return functions.cast(_fourier(wide, length // 2 + 1 if onesided else length, -1), x.dtype)
+        y = _fourier(wide, length // 2 + 1 if onesided else length, -1)
+        return functions.cast(_with_settled_phase(y, length) if x.shape[-1] == 1 else y, x.dtype)
     if onesided:
         # Each bin between the first and the middle one also stands for its mirror image.
         copies = shaping.indexed((length, 1), lambda at, _: sizes.less_equal(2 * at, length) + _is_mirrored(at, length))
         wide = wide * functions.cast(copies, wide.dtype)
     y = _fourier(wide, length, 1) / length
     return functions.cast(shaping.narrow(y, -1, 0, 1) if onesided else y, x.dtype)
+
+
+def _with_settled_phase(spectrum: Value, length: Size) -> Value:
+    """The first and the middle bin of a real signal are real, so a negative one lies on the cut between π and -π.
+
+    NumPy and PyTorch give it π. The atan2 that exporters write gives π only if the imaginary part is above 0, and a
+    vocoder such as Kokoro's hears the difference. So that part is a trace of the right sign, and not rounding noise.
+    """
+    is_noise = shaping.indexed(
+        spectrum.shape[-2:], lambda at, part: sizes.equal(2 * at % length, 0) * sizes.equal(part, 1), BOOL
+    )
+    return functions.where(is_noise, shaping.narrow(spectrum, -1, 0, 1) * -_TRACE, spectrum)
 
 
 def _is_mirrored(at: Size, length: Size) -> Size:

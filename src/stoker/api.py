@@ -53,7 +53,7 @@ def build(
 
     Args:
         model: A path, an `hf://OWNER/REPOSITORY/FILE` address, the model's bytes, or an `onnx.ModelProto`.
-        device: "cuda", "cpu", or "auto" for the GPU if there is one.
+        device: "cuda", a numbered GPU such as "cuda:1", "cpu", or "auto" for the GPU if there is one.
         precision: "fp32", "tf32", "fp16", "bf16", "int8", "fp8" or "auto".
         shapes: For each input, one shape to fix it, or the least, the usual and the greatest. A list of such
             dictionaries gives several profiles. An input that is left out takes any size.
@@ -195,7 +195,7 @@ def build_with(model: Any, options: BuildOptions) -> Engine:
     inputs = [*model_files(source), *files_of_samples(options.calibration)]
     outputs = files_written(vars(options))
     check_outputs(outputs, inputs)
-    file, settings = compile_source(source, options), Settings(options.device, options.threads)
+    file, settings = compile_source(source, options), Settings(options.numbered_device, options.threads)
     file.sources = tuple(map(os.path.abspath, [*inputs, *(path for _, path in outputs)]))
     try:
         return runtime.load(file, settings)

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import stoker
-from stoker.runtime import abi, host
+from stoker.bundle import abi_header
+from stoker.runtime import host
 from stoker.runtime.cuda import find_gpu
 from tests.cases import CASES
 from tests.support import plan_models as models
@@ -96,14 +97,8 @@ def test_the_example_answers_on_a_gpu(name, tmp_path):
     assert_same(run_frames([frame_loop()], engine, inputs, tmp_path, "--device", "cuda"), expected, 1e-3)
 
 
-def test_its_numbers_are_those_of_the_abi():
-    text = (SOURCES / "stoker_state.h").read_text()
-    groups = {"WORD": abi.Word, "REQUEST": abi.Request, "SPACE": abi.Space, "OUTCOME": abi.Outcome}
-    for name, value in re.findall(r"\b([A-Z_]+) = (-?\d+)", text):
-        group, _, member = name.partition("_")
-        assert int(value) == (groups[group][member] if group in groups else getattr(abi, name)), name
-    listed = re.findall(r'\{"(cu\w+)", (?:"(cu\w+)"|NULL)\}', (SOURCES / "stoker_cuda.h").read_text())
-    assert tuple(tuple(filter(None, names)) for names in listed) == abi.DRIVER_FUNCTIONS
+def test_its_abi_header_is_up_to_date():
+    assert abi_header.PATH.read_text() == abi_header.abi_header(), "run python -m stoker.bundle.abi_header"
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
@@ -136,7 +131,7 @@ def test_a_gpu_that_does_not_fit_is_named(properties, complaint):
 
 def test_each_call_of_the_driver_may_fail_without_a_leak():
     machine, file, x = CMachine("cuda"), engine_file(models.positives(), "cuda"), [1, -2, 3]
-    releasing = re.compile("Free|Destroy|Unload|Pop|GetErrorName|EndCapture|Push")
+    releasing = re.compile("Free|Destroy|Unload|Pop|GetErrorName|CaptureMode|Push")
     machine.fake.fail = lambda name: 2 * (not releasing.search(name) and next(calls) == victim)
     for victim in itertools.count(1):
         calls = itertools.count(1)

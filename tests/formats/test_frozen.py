@@ -26,7 +26,7 @@ ENGINES = {
 }
 
 
-@pytest.mark.parametrize("trusted", [True, False], ids=["stored code", "regenerated code"])
+@pytest.mark.parametrize("trusted", [True, False], ids=["trusted", "not trusted"])
 @pytest.mark.parametrize("name", ENGINES)
 def test_the_engine_answers(name, trusted):
     engine = stoker.load(FOLDER / f"{name}.bin", trusted=trusted)

@@ -44,14 +44,15 @@ def test_only_layers_that_leave_room_run_side_by_side(rows, depth):
     assert [(len(graph.nodes), graph.depth) for graph in graphs(machine.fake)] == [(6, depth)]
 
 
-def test_an_old_driver_gets_a_chain():
-    fake, x = pretend_cuda(), floats(4, 8)
+def test_an_old_driver_gives_the_callers_graph_a_chain():
+    fake, x = pretend_cuda(version=11020), floats(4, 8)
     del fake.library.cuStreamUpdateCaptureDependencies
-    engine = load(
-        engine_file(traced(forked, x=("float32", 4, 8)), "cuda"), Settings(driver=type(fake.driver)(fake.library))
-    )
-    np.testing.assert_allclose(replayed(engine, x), forked_expected(x), atol=1e-3)
-    assert {graph.depth for graph in graphs(fake)} == {6}
+    file = engine_file(traced(forked, x=("float32", 4, 8)), "cuda")
+    bound = Bound(load(file, Settings(driver=type(fake.driver)(fake.library)), warm_up=False))
+    bound.write({"x": x})
+    bound.captured()()
+    np.testing.assert_allclose(bound.read()["y0"], forked_expected(x), atol=1e-3)
+    assert [graph.depth for graph in graphs(fake)] == [6]
 
 
 def test_the_callers_graph_gets_the_branches():

@@ -37,6 +37,7 @@ def test_a_repeated_run_is_one_graph_launch_on_any_stream(machine):
     context.enqueue(0)
     assert set(machine.fake.calls) == {
         "cuCtxPushCurrent_v2",
+        "cuThreadExchangeStreamCaptureMode",
         "cuStreamIsCapturing",
         "cuGraphLaunch",
         "cuCtxPopCurrent_v2",
@@ -93,6 +94,18 @@ def test_dependent_launch_needs_a_recent_driver(version, dependent):
     engine = load(engine_file(models.positives(), "cuda"), Settings(driver=fake.driver))
     assert engine.run({"x": [1.0, -1.0]})["y0"].tolist() == [1]
     assert bool(fake.calls["cuLaunchKernelEx"]) == dependent
+
+
+@pytest.mark.parametrize(("version", "has_pdl"), [(12020, False), (12030, True)])
+def test_a_graph_has_pdl_edges_into_the_kernels_that_ask(version, has_pdl):
+    fake, asked = pretend_cuda(version=version), []
+    run_kernel, fake.run_kernel = fake.run_kernel, lambda launch: (asked.append(launch.dependent), run_kernel(launch))
+    engine = load(engine_file(models.layers(4), "cuda"), Settings(driver=fake.driver), warm_up=False)
+    for _ in range(2):
+        engine.run({"x": np.ones((4, 8), np.float32)})
+    (graph,) = (contents for kind, contents in fake.live.values() if kind == "executable")
+    assert graph.pdl_edges == {(node - 1, node) for node in range(1, len(graph.nodes)) if asked[node]}
+    assert bool(graph.pdl_edges) == has_pdl
 
 
 def test_tensor_maps_are_encoded_innermost_first():

@@ -18,9 +18,9 @@ CASES = {
     "calling": {"x": np.ones(3, np.float32)},
 }
 # Releasing cannot be made to fail without leaking what was to be released.
-RELEASING = ("Free", "Destroy", "Unload", "Pop", "GetErrorName", "EndCapture")
+RELEASING = ("Free", "Destroy", "Unload", "Pop", "GetErrorName", "CaptureMode")
 # Where one of these fails, the plan has another way.
-AVOIDABLE = ("Capture_v2", "CaptureInfo_v2", "CaptureDependencies", "Instantiate_v2", "cuCtxSynchronize")
+AVOIDABLE = ("cuGraphCreate", "cuGraphAdd", "cuGraphNodeGetType", "cuGraphInstantiate")
 
 
 class Saboteur(HostMemory):
@@ -80,17 +80,13 @@ def test_every_fault_is_survived(machine, name, record_property):
         saboteur = Saboteur(victim)
         if machine.fake:
             machine.fake.fail = saboteur.driver_call
-        captures = machine.fake and machine.fake.calls["cuStreamBeginCapture_v2"]
         failures = survives(machine, file, CASES[name], expected, saboteur)
         if saboteur.blocks or (machine.fake and machine.fake.live):
             gc.collect()
         assert not saboteur.blocks and not (machine.fake and machine.fake.live), saboteur.struck
         if saboteur.struck is None:
             break
-        if not failures:
-            captured = machine.fake.calls["cuStreamBeginCapture_v2"] > captures
-            while_capturing = captured and saboteur.struck.startswith(("cuLaunchKernel", "cuMemcpyDtoD"))
-            assert while_capturing or saboteur.struck.endswith(AVOIDABLE), saboteur.struck
+        assert failures or saboteur.struck.startswith(AVOIDABLE), saboteur.struck
     assert victim > 1
     record_property("faults", victim - 1)
 

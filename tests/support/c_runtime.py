@@ -72,6 +72,7 @@ def _libraries(names):
     for name, result, arguments in (
         ("last_error", c_char_p, []),
         ("load", c_void_p, [c_char_p, c_int, c_int]),
+        ("load_on_gpu", c_void_p, [c_char_p, c_int]),
         ("create_context", c_void_p, [c_void_p]),
         ("free_context", None, [c_void_p]),
         ("free_engine", None, [c_void_p]),
@@ -92,11 +93,12 @@ class CFailure(InputError, RunError):
 
 
 class CEngine:
-    def __init__(self, library, file):
+    def __init__(self, library, file, ordinal):
         self._library, self._directory, self._engine, self.context = library, file.directory, None, None
         with tempfile.NamedTemporaryFile() as saved:
             save_atomically(saved.name, file.chunks())
-            self._engine = self.call("load", saved.name.encode(), 0, 0)
+            path = saved.name.encode()
+            self._engine = self.call("load", path, 0, 0) if ordinal is None else self.call("load_on_gpu", path, ordinal)
         self.context = self.call("create_context", self._engine)
 
     def __del__(self):
@@ -130,7 +132,7 @@ class CMachine(Machine):
         self._library, table = _libraries(tuple(functions))
         table[:] = [ctypes.cast(function, c_void_p) for function in functions.values()]
 
-    def load(self, file):
-        engine = CEngine(self._library, file)
+    def load(self, file, ordinal=None):
+        engine = CEngine(self._library, file, ordinal)
         engine.fake = self.fake  # Its callbacks must outlive the engine.
         return engine

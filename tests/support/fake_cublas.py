@@ -20,6 +20,8 @@ def _matrix(address, layout):
 class FakeCublas:
     def __init__(self, gpu):
         self._gpu, self._objects, self._handles = gpu, {}, itertools.count(1)
+        self.cublasLtMatmul = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 16)(self._multiply)
+        self.status = 0
 
     def _create(self, where, contents):
         where._obj.value = next(self._handles)
@@ -47,13 +49,16 @@ class FakeCublas:
     def cublasLtMatmulAlgoGetHeuristic(self, *arguments):
         arguments[-1]._obj.value = 1
 
-    def cublasLtMatmul(self, handle, description, alpha, *rest):
-        settings, beta, stream = dict(self._objects[description.value]), rest[4]._obj.value, rest[-1].value
-        layouts = [self._objects[rest[at + 1].value] for at in (0, 2, 5, 7)]
-        a, b, c, d = (_matrix(rest[at].value, layout) for at, layout in zip((0, 2, 5, 7), layouts, strict=True))
+    def _multiply(self, handle, description, alpha, *rest):
+        if self.status:
+            return self.status
+        settings, stream = dict(self._objects[description]), rest[-1]
+        alpha, beta = (ctypes.c_float.from_address(address).value for address in (alpha, rest[4]))
+        layouts = [self._objects[rest[at + 1]] for at in (0, 2, 5, 7)]
+        a, b, c, d = (_matrix(rest[at], layout) for at, layout in zip((0, 2, 5, 7), layouts, strict=True))
 
         def work():
-            y = alpha._obj.value * (a.T if settings[_TRANSPOSE_A] else a).astype(np.float32) @ b.astype(np.float32)
+            y = alpha * (a.T if settings[_TRANSPOSE_A] else a).astype(np.float32) @ b.astype(np.float32)
             y = y + beta * c.astype(np.float32) if beta else y
             if settings[_EPILOGUE] & 4:
                 y = y + _matrix(settings[_BIAS_POINTER], (layouts[3][0], len(y), 1, len(y))).astype(np.float32)
@@ -62,3 +67,4 @@ class FakeCublas:
             d[...] = np.maximum(y, 0) if settings[_EPILOGUE] & 2 else y
 
         self._gpu.submit(stream or 0, work)
+        return 0

@@ -18,7 +18,11 @@ from dataclasses import dataclass
 from stoker.runtime.cuda import Driver
 
 INVALID_VALUE, OUT_OF_MEMORY, INVALID_CONTEXT, NO_BINARY, LAUNCH_FAILED, CAPTURE_UNSUPPORTED = 1, 2, 201, 209, 719, 900
-_NEED_NO_CONTEXT = ("cuInit", "cuDriver", "cuDevice", "cuCtxGetCurrent", "cuCtxPush", "cuGetError")
+_NEED_NO_CONTEXT = ("cuInit", "cuDriver", "cuDevice", "cuCtxGetCurrent", "cuCtxPush", "cuGetError", "cuThread")
+CAPTURE_INVALIDATED, INVALID_DEVICE = 901, 101
+_GLOBAL, _RELAXED = 0, 2
+_UNSAFE_IN_A_CAPTURE = ("cuMemAlloc", "cuMemFree", "cuMemHostAlloc", "cuModule", "cuStreamSync", "cuEventSync")
+_FIRST_CONTEXT = 0xC0
 
 
 class Refusal(Exception):
@@ -50,10 +54,11 @@ class TensorMap:
 
 
 class Graph:
-    """`nodes` holds each one's work, and the nodes that it follows. The next one will follow the `tips`."""
+    """`nodes` holds each one's work, and the nodes that it follows. A captured one will follow the `tips`."""
 
     def __init__(self):
-        self.nodes, self.tips = [], []
+        self.nodes, self.tips, self.pdl_edges, self.user_objects = [], [], set(), []
+        self.mode, self.thread, self.is_broken = None, None, False
 
     def add(self, work):
         self.nodes.append((work, self.tips))
@@ -61,7 +66,7 @@ class Graph:
 
     def order(self):
         """The latest branch first, which is as far from the order of the launches as the edges allow."""
-        done, pending = {}, sorted(self.tips)
+        done, pending = {}, list(range(len(self.nodes)))
         while pending:
             waiting = sorted(set(self.nodes[pending[-1]][1]).difference(done))
             if waiting:
@@ -90,17 +95,18 @@ class FakeCuda:
     """`fail(name)` may return an error code for a call. `live` holds what has been created and not yet destroyed.
 
     Graph replay needs a copy of each launch's arguments, and only the kernel knows how many there are. So
-    `parameter_count(name, image)` must say; without it capture is refused, and plans launch plainly.
+    `parameter_count(name, image)` must say; without it graphs are refused, and plans launch plainly.
     `tensor_maps[launch.parameter(i)]` describes an argument that is a tensor map.
     """
 
-    def __init__(self, run_kernel, parameter_count=None, sm=90, version=13000, memory=1 << 32):
+    def __init__(self, run_kernel, parameter_count=None, sm=90, version=13000, memory=1 << 32, devices=1):
         self.run_kernel, self.parameter_count = run_kernel, parameter_count
-        self.sm, self.version, self.memory = sm, version, memory
+        self.sm, self.version, self.memory, self.devices = sm, version, memory, devices
+        self.used_devices = set()
         self.fail = lambda name: 0
         self.calls = collections.Counter()
         self.live, self.tensor_maps, self.errors = {}, {}, []
-        self._functions, self._captures = {}, {}
+        self._functions, self._captures, self._nodes, self._user_objects = {}, {}, {}, {}
         self._handles = itertools.count(1 << 40, 16)
         self._thread = threading.local()
         self._lock = threading.RLock()
@@ -119,6 +125,8 @@ class FakeCuda:
             self.calls[name] += 1
             if not name.startswith(_NEED_NO_CONTEXT) and not self._contexts:
                 return INVALID_CONTEXT
+            if self._breaks_a_capture(name):
+                return CAPTURE_UNSUPPORTED
             try:
                 return self.fail(name) or method(*arguments) or 0
             except Refusal as refusal:
@@ -126,6 +134,16 @@ class FakeCuda:
             except Exception as error:
                 self.errors.append(error)
                 return LAUNCH_FAILED
+
+    def _breaks_a_capture(self, name):
+        """By the rules that the manual gives under cuThreadExchangeStreamCaptureMode."""
+        is_unsafe = name.startswith(_UNSAFE_IN_A_CAPTURE) and getattr(self._thread, "mode", _GLOBAL) != _RELAXED
+        for graph in self._captures.values():
+            is_guarded = graph.mode == _GLOBAL or (graph.mode != _RELAXED and graph.thread == threading.get_ident())
+            if name == "cuCtxSynchronize" or (is_unsafe and is_guarded):
+                graph.is_broken = True
+                return True
+        return False
 
     @property
     def _contexts(self):
@@ -159,6 +177,10 @@ class FakeCuda:
             work()
 
     def _launch(self, function, grid, threads, shared_bytes, stream, parameters, dependent):
+        self.submit(stream, self._kernel_work(function, grid, threads, shared_bytes, parameters, dependent))
+
+    def _kernel_work(self, function, grid, threads, shared_bytes, parameters, dependent):
+        self.used_devices.add(self._contexts[-1] - _FIRST_CONTEXT)
         name, image, most_shared = self._functions[function]
         if min(grid) < 1 or max(grid[1:]) > 65535 or not 0 < threads <= 1024 or shared_bytes > most_shared:
             raise Refusal(INVALID_VALUE)
@@ -168,7 +190,7 @@ class FakeCuda:
             copies = [ctypes.c_int64(*_read(each)) for each in _read(parameters, self.parameter_count(name, image))]
             pointers = list(map(ctypes.addressof, copies))
         launch = Launch(name, image, tuple(grid), threads, shared_bytes, dependent, pointers)
-        self.submit(stream, lambda held=copies: self.run_kernel(launch))
+        return lambda held=copies: self.run_kernel(launch)
 
     def cuInit(self, flags):
         pass
@@ -179,7 +201,12 @@ class FakeCuda:
     def cuGetErrorName(self, code, where):
         _write(where, ctypes.addressof(self._error_name))
 
+    def cuDeviceGetCount(self, where):
+        _write(where, self.devices, ctypes.c_int)
+
     def cuDeviceGet(self, where, ordinal):
+        if ordinal >= self.devices:
+            raise Refusal(INVALID_DEVICE)
         _write(where, ordinal, ctypes.c_int)
 
     def cuDeviceGetName(self, where, count, device):
@@ -189,13 +216,13 @@ class FakeCuda:
         _write(where, {16: 132, 75: self.sm // 10, 76: self.sm % 10, 97: 232448}.get(number, 0), ctypes.c_int)
 
     def cuDevicePrimaryCtxRetain(self, where, device):
-        _write(where, 0xC0)
+        _write(where, _FIRST_CONTEXT + device)
 
     def cuCtxGetCurrent(self, where):
         _write(where, self._contexts[-1] if self._contexts else 0)
 
     def cuCtxGetDevice(self, where):
-        _write(where, 0, ctypes.c_int)
+        _write(where, self._contexts[-1] - _FIRST_CONTEXT, ctypes.c_int)
 
     def cuCtxPushCurrent_v2(self, context):
         self._contexts.append(context)
@@ -205,6 +232,11 @@ class FakeCuda:
 
     def cuCtxSynchronize(self):
         pass
+
+    def cuThreadExchangeStreamCaptureMode(self, where):
+        (mode,) = _read(where, 1, ctypes.c_int)
+        _write(where, getattr(self._thread, "mode", _GLOBAL), ctypes.c_int)
+        self._thread.mode = mode
 
     def cuMemGetInfo_v2(self, free, total):
         _write(free, self.memory)
@@ -221,6 +253,9 @@ class FakeCuda:
 
     def cuMemHostGetDevicePointer_v2(self, where, address, flags):
         _write(where, address)
+
+    def cuMemHostGetFlags(self, where, address):
+        self._contents(address, "pinned")
 
     def cuMemFreeHost(self, address):
         self._destroy(address, "pinned")
@@ -248,25 +283,86 @@ class FakeCuda:
     def cuStreamBeginCapture_v2(self, stream, mode):
         if not stream or self.parameter_count is None:
             raise Refusal(CAPTURE_UNSUPPORTED)
-        self._captures[stream] = Graph()
+        self._captures[stream] = graph = Graph()
+        graph.mode, graph.thread, graph.handle = mode, threading.get_ident(), next(self._handles)
+        self.live[graph.handle] = "graph", graph
 
     def cuStreamGetCaptureInfo_v2(self, stream, status, identifier, graph, nodes, count):
         tips = self._captures[stream].tips
         self._tips = (ctypes.c_int64 * len(tips))(*tips)
-        _write(nodes, ctypes.addressof(self._tips))
-        _write(count, len(tips))
+        answers = self._captures[stream].handle, ctypes.addressof(self._tips), len(tips)
+        for where, value in zip((graph, nodes, count), answers, strict=True):
+            if where:
+                _write(where, value)
 
     def cuStreamUpdateCaptureDependencies(self, stream, nodes, count, flags):
         assert flags == 1
         self._captures[stream].tips = _read(nodes, count)
 
     def cuStreamEndCapture(self, stream, where):
-        self._create(where, "graph", self._captures.pop(stream))
+        graph = self._captures.pop(stream)
+        if graph.is_broken:
+            self.cuGraphDestroy(graph.handle)
+            raise Refusal(CAPTURE_INVALIDATED)
+        followed = {node for _, earlier in graph.nodes for node in earlier}
+        assert len(followed.union(graph.tips)) == len(graph.nodes), "a branch was not joined"
+        _write(where, graph.handle)
+
+    def cuGraphCreate(self, where, flags):
+        if self.parameter_count is None:
+            raise Refusal(INVALID_VALUE)
+        self._create(where, "graph", Graph())
+
+    def _add_node(self, where, graph, kind, work):
+        nodes, handle = self._contents(graph, "graph").nodes, next(self._handles)
+        self._nodes[handle] = len(nodes), kind
+        nodes.append((work, []))
+        _write(where, handle)
+
+    def cuGraphAddKernelNode(self, where, graph, parents, count, fields):
+        *grid, threads, rows, planes, shared_bytes = _read(fields + 8, 7, ctypes.c_uint32)
+        function, *_, parameters, extra = _read(fields, 7)
+        assert (count, rows, planes, extra) == (0, 1, 1, 0)
+        self._add_node(where, graph, 0, self._kernel_work(function, grid, threads, shared_bytes, parameters, False))
+
+    def cuGraphAddMemcpyNode(self, where, graph, parents, count, fields, context):
+        words = _read(fields, 25)
+        assert (count, context, words[4], words[15], *words[23:]) == (0, self._contexts[-1], 2, 2, 1, 1)
+        self._add_node(where, graph, 1, lambda: ctypes.memmove(words[17], words[6], words[22]))
+
+    def cuGraphNodeGetType(self, node, where):
+        _write(where, self._nodes[node][1], ctypes.c_int)
+
+    def cuGraphAddDependencies(self, graph, parents, children, count):
+        self.cuGraphAddDependencies_v2(graph, parents, children, 0, count)
+
+    def cuGraphAddDependencies_v2(self, graph, parents, children, data, count):
+        graph = self._contents(graph, "graph")
+        (parent, from_kind), (child, to_kind) = (self._nodes[_read(each)[0]] for each in (parents, children))
+        assert count == 1 and parent not in graph.nodes[child][1]
+        graph.nodes[child][1].append(parent)
+        if data:
+            assert (from_kind, to_kind, *_read(data, 8, ctypes.c_uint8)) == (0, 0, 1, 0, 1, 0, 0, 0, 0, 0)
+            graph.pdl_edges.add((parent, child))
+
+    def cuUserObjectCreate(self, where, pointer, destructor, count, flags):
+        handle = next(self._handles)
+        self._user_objects[handle] = functools.partial(ctypes.CFUNCTYPE(None, ctypes.c_int64)(destructor), pointer)
+        _write(where, handle)
+
+    def cuGraphRetainUserObject(self, graph, user_object, count, flags):
+        assert (count, flags) == (1, 1)
+        self._contents(graph, "graph").user_objects.append(self._user_objects.pop(user_object))
+
+    def _destroy_graph(self, handle, kind):
+        graph = self._contents(handle, kind)
+        self._destroy(handle, kind)
+        if graph.user_objects and not any(contents is graph for _, contents in self.live.values()):
+            for destructor in graph.user_objects:
+                destructor()
 
     def cuGraphInstantiate_v2(self, where, graph, node, log, count):
-        graph = self._contents(graph, "graph")
-        assert len(graph.order()) == len(graph.nodes), "a branch was not joined"
-        self._create(where, "executable", graph)
+        self._create(where, "executable", self._contents(graph, "graph"))
 
     def cuGraphLaunch(self, executable, stream):
         if stream in self._captures:
@@ -276,10 +372,10 @@ class FakeCuda:
             graph.nodes[node][0]()
 
     def cuGraphDestroy(self, graph):
-        self._destroy(graph, "graph")
+        self._destroy_graph(graph, "graph")
 
     def cuGraphExecDestroy(self, executable):
-        self._destroy(executable, "executable")
+        self._destroy_graph(executable, "executable")
 
     def cuEventCreate(self, where, flags):
         self._create(where, "event")

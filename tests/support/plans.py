@@ -45,8 +45,8 @@ class PretendGpu(CpuTarget):
         compiled = super().compile(kernels)
         images = tuple(Image(b"", image.binary.hex()) for image in compiled.images)
         codes = {
-            kernel: KernelCode(code.image, code.symbol, threads=32, dependent_launch=code.image % 2 == 1)
-            for kernel, code in compiled.kernels.items()
+            kernel: KernelCode(code.image, code.symbol, threads=32, dependent_launch=number % 2 == 0)
+            for number, (kernel, code) in enumerate(compiled.kernels.items())
         }
         return Compiled(images, codes)
 

@@ -10,14 +10,15 @@ from typing import Annotated, Any
 import typer
 
 from stoker.cli.console import log_everything
+from stoker.runtime.selection import NUMBERED_GPU
 from stoker.spelling import CALIBRATION_METHODS, DEVICES, PRECISIONS, suggestion
 
 Extents = tuple[int, ...]
 
 
-def choice(option: str, choices: Sequence[str], about: str) -> Any:
+def choice(option: str, choices: Sequence[str], about: str, others: re.Pattern[str] | None = None) -> Any:
     def parse(text: str) -> str:
-        if text.lower() not in choices:
+        if text.lower() not in choices and not (others and others.fullmatch(text.lower())):
             raise typer.BadParameter(f"'{text}' is not one of {', '.join(choices)}.{suggestion(text.lower(), choices)}")
         return text.lower()
 
@@ -28,7 +29,9 @@ Model = Annotated[str, typer.Argument(metavar="MODEL", help="An ONNX file, or hf
 ModelOrEngine = Annotated[
     str, typer.Argument(metavar="MODEL_OR_ENGINE", help="An ONNX file, hf://OWNER/REPOSITORY/FILE, or an engine.")
 ]
-Device = Annotated[str, choice("--device", DEVICES, "auto takes the GPU if there is one.")]
+Device = Annotated[
+    str, choice("--device", DEVICES, "auto takes the GPU if there is one, and cuda:1 the second GPU.", NUMBERED_GPU)
+]
 Precision = Annotated[str, choice("--precision", PRECISIONS, "The type that layers multiply and store in.")]
 Shapes = Annotated[
     list[str] | None,

@@ -87,7 +87,7 @@ def emulated(model: onnx_ir.Model, options: BuildOptions, build: Builder) -> tup
         **({"timing_only": True} if ranges and _is_made_up(plan, options) else {}),
         **options.header,
     }
-    plain = BuildOptions(options.device, "fp16", options.shapes, threads=options.threads, header=header)
+    plain = BuildOptions(options.numbered_device, "fp16", options.shapes, threads=options.threads, header=header)
     kept = ("workspace", "optimization_level", "timing_cache", "progress")
     return placed, dataclasses.replace(plain, **{name: getattr(options, name) for name in kept})
 

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 from stoker.errors import OptionError
 from stoker.quantize.samples import Samples
+from stoker.runtime.selection import NUMBERED_GPU
 from stoker.spelling import CALIBRATION_METHODS, DEVICES, PRECISIONS, suggestion
 from stoker.tune.cache import TimingCache
 from stoker.tune.progress import Progress
@@ -66,9 +67,13 @@ class BuildOptions:
     """The range of any activation that has none, for an INT8 engine that is only to be timed."""
     peaks: Mapping[str, float] = field(default_factory=dict)
     """The largest magnitudes that samples gave to the model's tensors."""
+    ordinal: int | None = None
+    """The GPU's number. A device such as "cuda:1" is split into "cuda" and this."""
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "device", one_of("device", self.device, DEVICES))
+        if numbered := NUMBERED_GPU.fullmatch(str(self.device).lower()):
+            object.__setattr__(self, "ordinal", int(numbered[1]))
+        object.__setattr__(self, "device", "cuda" if numbered else one_of("device", self.device, DEVICES))
         object.__setattr__(self, "precision", one_of("precision", self.precision, PRECISIONS))
         if self.calibration_method is not None:
             method = one_of("calibration method", self.calibration_method, CALIBRATION_METHODS)
@@ -79,6 +84,10 @@ class BuildOptions:
             _check_number("threads", self.threads, 1, _MOST_THREADS)
         if self.workspace is not None:
             _check_number("workspace", self.workspace, 0, 2**64)
+
+    @property
+    def numbered_device(self) -> str:
+        return self.device if self.ordinal is None else f"{self.device}:{self.ordinal}"
 
 
 def one_of(option: str, given: object, choices: Collection[str]) -> str:

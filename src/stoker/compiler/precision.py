@@ -74,7 +74,7 @@ def compile_in_precision(
 
         def build_mix(mix: Mix, options: BuildOptions) -> Engine:
             file = compile_mix(mix, dataclasses.replace(options, save_quantized=None, dump_kernels=None))
-            return runtime.load(file, Settings(device, options.threads))
+            return runtime.load(file, Settings(options.numbered_device, options.threads))
 
         floats = _floating_precisions(processors[0])
         mix, record = choose_mix(model, options, floats=floats, build_reference=reference, build_mix=build_mix)

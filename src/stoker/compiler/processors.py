@@ -43,7 +43,7 @@ def target_names(options: BuildOptions) -> list[str]:
 def processors_for(options: BuildOptions) -> list[Processor]:
     names = target_names(options)
     if not names:
-        host, gpu = CpuTarget(host_machine(), options.threads or default_threads()), _local_gpu(options.device)
+        host, gpu = CpuTarget(host_machine(), options.threads or default_threads()), _local_gpu(options)
         return [Processor(host if gpu is None else _gpu_target(describe_gpu(gpu), gpu, options), host)]
     if options.precision == "auto":
         raise OptionError(
@@ -96,11 +96,12 @@ def _gpu_target(model: GpuModel, gpu: cuda.Gpu | None, options: BuildOptions) ->
     return CudaTarget(model, gpu, tf32=options.precision == "tf32")
 
 
-def _local_gpu(device: str) -> cuda.Gpu | None:
+def _local_gpu(options: BuildOptions) -> cuda.Gpu | None:
+    device = options.device
     if device == "cpu":
         return None
     try:
-        gpu = cuda.Gpu()
+        gpu = cuda.Gpu(ordinal=options.ordinal)
     except DeviceError as error:
         if device == "auto":
             return None

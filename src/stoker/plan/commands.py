@@ -40,7 +40,7 @@ class Kind(IntEnum):
     UPLOAD = 8
     DOWNLOAD = 9
     WAIT = 10
-    # Kernel's number, grid (three), threads, shared bytes, whether it is a dependent launch, the number of arguments,
+    # Kernel's number, grid (three), threads, shared bytes, whether it starts by PDL, the number of arguments,
     # the arguments, and then tensor maps: the argument's position, element type, rank, address, offset, swizzle, and
     # five each of extents, strides in bytes and the box's extents, innermost first.
     GPU_KERNEL = 11
@@ -50,7 +50,7 @@ class Kind(IntEnum):
     JOIN = 13
     MARK = 14  # Records the end event, unless the caller is capturing.
     ISSUE = 15  # Flushes the GPU's queue.
-    LIBRARY_CALL = 16  # The words of `cublas.Operands`.
+    LIBRARY_CALL = 16  # The word that keeps this layer's last `cublas.Call`, and the words of `cublas.Operands`.
 
 
 class Operand(NamedTuple):

@@ -56,9 +56,8 @@ class Launcher:
         if len(launch.arguments) > MOST_OPERANDS // 2:
             raise UnsupportedError(f"a layer has {len(launch.arguments)} operands; the limit is {MOST_OPERANDS // 2}.")
         if launch.kernel is LIBRARY:
-            self._emitter.add(
-                Kind.LIBRARY_CALL, *(self._argument(each, True) for each in launch.arguments), guard=guard
-            )
+            operands = (self._argument(each, True) for each in launch.arguments)
+            self._emitter.add(Kind.LIBRARY_CALL, self._emitter.ledger.new_words(), *operands, guard=guard)
             return
         number, code = self._table.number(launch.kernel, self._compiled), self._compiled.kernels[launch.kernel]
         on_gpu = bool(self._compiled.images[code.image].ptx)

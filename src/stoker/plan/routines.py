@@ -19,10 +19,9 @@ class Private(IntEnum):
     POLLED = Word.PRIVATE + 2
     QUEUE = Word.PRIVATE + 3
     QUEUED_WORDS = Word.PRIVATE + 4
-    QUEUED_COMMANDS = Word.PRIVATE + 5
-    FLUSHES = Word.PRIVATE + 6
-    PIECES = Word.PRIVATE + 7  # How often this run has flushed.
-    WHOLE_GRAPH = Word.PRIVATE + 8  # The graph that it launched, if that was its only piece.
+    REPLAYS = Word.PRIVATE + 5
+    PIECES = Word.PRIVATE + 6  # In how many pieces this run has been issued.
+    WHOLE_GRAPH = Word.PRIVATE + 7  # The graph that it launched, if that was its only piece.
 
 
 class Words:

@@ -73,6 +73,7 @@ def write_setup(
             launcher.launch(launch)
         if gpu:
             setup.add(Kind.UPLOAD, weights[weight], addresses[weight], _bytes_of(weight))
+            setup.add(Kind.WAIT)  # The next weight overwrites the staging block.
     setup.add(Kind.WAIT)
     setup.add(Kind.SERVE, Request.RESIZE, staging, 0, Space.HOST)
     setup.finish()

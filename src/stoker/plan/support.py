@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 
-from stoker.native import I64, PTR, Machine, Module, Value, compile_object
+from stoker.native import I32, I64, PTR, Machine, Module, Value, compile_object
 from stoker.plan.commands import EXECUTE, MOST_OPERANDS, PLAN_RUN, PLAN_SETUP, Kind
 from stoker.plan.gpu_queue import layer_nanoseconds, release_queue, write_gpu_queue
 from stoker.plan.routines import Private, Routine, Words, is_capturing
 from stoker.runtime import abi
 from stoker.runtime.abi import Outcome, Request, Word
+from stoker.runtime.cuda import CAPTURE_RELAXED
 
 _POLL_NANOSECONDS = 50_000_000
 
@@ -21,6 +22,7 @@ def support_object(machine: Machine, *, gpu: bool) -> bytes:
     module = Module()
     if gpu:
         write_gpu_queue(module)
+        _write_copy_kernel(module)
     _write_serve(Routine(module, "serve", 4))
     _write_wait(Routine(module, "wait"), gpu)
     _write_poll(Routine(module, "poll"))
@@ -37,18 +39,37 @@ def support_object(machine: Machine, *, gpu: bool) -> bytes:
     return compile_object(module.text(), machine)
 
 
+def _write_copy_kernel(module: Module) -> None:
+    f = module.function(abi.COPY, [PTR, I64, I64, I64])
+    arguments, begin, end, _ = f.parameters
+    destination, source, count = (f.load(I64, arguments.at(position, I64)) for position in range(3))
+    start, stop = begin * abi.COPY_TASK_BYTES, f.minimum(end * abi.COPY_TASK_BYTES, count)
+    f.copy((destination + start).cast(PTR), (source + start).cast(PTR), stop - start)
+
+
 def _write_entry(r: Routine, body: str, gpu: bool) -> None:
-    if gpu:
-        r.driver("cuCtxPushCurrent_v2", r.state[Word.CUDA_CONTEXT])
+    """On a GPU it does for its body what `with gpu:` does in the runtime."""
+    f = r.f
+    if not gpu:
+        f.return_(r.call(body))
+        return
+    mode = f.variable(CAPTURE_RELAXED, I32)
+
+    def exchange_capture_mode() -> None:
+        with f.when(r.driver_function("cuThreadExchangeStreamCaptureMode") != 0):
+            r.try_driver("cuThreadExchangeStreamCaptureMode", mode.address)
+
+    r.driver("cuCtxPushCurrent_v2", r.state[Word.CUDA_CONTEXT])
+    exchange_capture_mode()
     outcome = r.call(body)
-    if gpu:
-        r.try_driver("cuCtxPopCurrent_v2", r.f.stack(I64))
-    r.f.return_(outcome)
+    exchange_capture_mode()
+    r.try_driver("cuCtxPopCurrent_v2", f.stack(I64))
+    f.return_(outcome)
 
 
 def _write_body(r: Routine, plan: str, gpu: bool) -> None:
     state = r.state
-    state[Word.CANCEL] = state[Private.QUEUED_WORDS] = state[Private.QUEUED_COMMANDS] = 0
+    state[Word.CANCEL] = state[Private.QUEUED_WORDS] = 0
     with r.f.when(state[Word.TIMEOUT] != 0):
         state[Private.RUN_STARTED] = r.nanoseconds()
     with r.f.when(state[Word.STEPPING] != 0):

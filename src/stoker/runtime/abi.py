@@ -1,6 +1,7 @@
 """What a runtime and a plan's machine code agree on.
 
-An addition here needs a new `ABI` number. Any other change also ends the life of older code, by raising `OLDEST_ABI`.
+A change here needs a new `ABI` number, and `python -m stoker.bundle.abi_header` to bring it to the C runtime. Code of
+any other number is regenerated from the engine's portable graph.
 
 A plan exports four functions of the form `int64 entry(int64 *state)`. The state is an array of words: those of `Word`,
 then a record for each input and output (address, rank, dimensions), then the plan's own.
@@ -9,14 +10,15 @@ then a record for each input and output (address, rank, dimensions), then the pl
 from enum import IntEnum
 from typing import List, Sequence
 
-ABI = 2
-OLDEST_ABI = 1
+ABI = 3
 
 SETUP = "stoker_setup"
 SHAPES = "stoker_shapes"
 RUN = "stoker_run"
 CLOSE = "stoker_close"
 PARALLEL = "stoker_parallel"
+COPY = "stoker_copy"  # In a GPU's plan, a kernel for the thread pool: destination, source, bytes.
+COPY_TASK_BYTES = 1 << 16
 
 LIBRARY = "cuBLASLt"  # The name of a kernel that has no code. A runtime that cannot call it leaves its entry null.
 
@@ -43,7 +45,6 @@ class Word(IntEnum):
     DEVICE_STATUS = 6  # The same memory, as the GPU addresses it.
     DRIVER = 7  # An array with the address of each of `DRIVER_FUNCTIONS`.
     CUDA_CONTEXT = 8
-    CAPTURE_STREAM = 9
     START_EVENT = 10
     END_EVENT = 11
 
@@ -82,7 +83,8 @@ class Request(IntEnum):
     CALL = 4  # Host call's number.
     PAUSE = 5  # Layer's number, nanoseconds that it took.
     POLL = 6  # A chance to notice signals, given a few times a second while a Loop runs.
-    MULTIPLY = 7  # Address and number of the words of `cublas.Operands`, stream. Only if `LIBRARY` is not null.
+    MULTIPLY = 7  # Address of `cublas.Operands`, word for that of the `cublas.Call`. Only if `LIBRARY` is not null.
+    CAPTURED = 8  # The caller is capturing the stream, so a graph of theirs will use the blocks that the state has now.
 
 
 class Part(IntEnum):
@@ -121,8 +123,13 @@ DRIVER_FUNCTIONS = (
     ("cuMemcpyDtoDAsync_v2",),
     ("cuStreamSynchronize",),
     ("cuStreamIsCapturing",),
-    ("cuStreamBeginCapture_v2", "cuStreamBeginCapture"),
-    ("cuStreamEndCapture",),
+    ("cuThreadExchangeStreamCaptureMode",),
+    ("cuGraphCreate",),
+    ("cuGraphAddKernelNode",),
+    ("cuGraphAddMemcpyNode",),
+    ("cuGraphNodeGetType",),
+    ("cuGraphAddDependencies",),
+    ("cuGraphAddDependencies_v2",),
     ("cuGraphInstantiate_v2", "cuGraphInstantiate"),
     ("cuGraphLaunch",),
     ("cuGraphDestroy",),

@@ -143,8 +143,8 @@ class Context:
         words, gpu = self.state.words, self.program.gpu
         assert gpu is not None
         with gpu:
-            gpu.driver.call("cuEventSynchronize", words[Word.END_EVENT])
-        self.await_shapes(words[Word.CAPTURE_STREAM])
+            gpu.await_event(words[Word.END_EVENT])
+        self.await_shapes(self.state.stream)
 
     def await_shapes(self, stream: int) -> None:
         """Gives `tensor` the shapes that the last run has left on the GPU, once this stream has come to its end."""
@@ -233,7 +233,7 @@ class Context:
             if self.program.gpu is not None:
                 self.program.gpu.driver.check_process()
             if state.status[0]:
-                raise self._earlier_fault()
+                raise self._earlier_fault(stream)
             if not self._ready:
                 self._prepare()
             if self._late_records:
@@ -277,10 +277,11 @@ class Context:
             state.handlers = handlers
             state.words[_TIMEOUT] = state.words[Word.STEPPING] = 0
 
-    def _earlier_fault(self) -> BaseException:
+    def _earlier_fault(self, stream: int) -> BaseException:
+        """Runs share working memory, so the caller has ordered this stream after the earlier ones."""
         if self.program.gpu is not None:
             with self.program.gpu as gpu:
-                gpu.driver.call("cuCtxSynchronize")
+                gpu.synchronize(stream)
         return RunError(f"an earlier run failed on the GPU, and its outputs were spoiled: {self.state.take_fault()}")
 
     def synchronize(self, stream: int = 0) -> None:

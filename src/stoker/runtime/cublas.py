@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 from ctypes import byref, c_float, c_int, c_int64, c_void_p
-from typing import Any, Dict, Iterator, NamedTuple, Optional, Tuple
+from typing import Any, Dict, Iterator, NamedTuple, Optional, Sequence, Tuple
 
 from .cuda import Gpu
 from .errors import DeviceError
@@ -55,16 +55,45 @@ class Operands(NamedTuple):
     workspace: int
 
     @classmethod
-    def parse(cls, words: Tuple[int, ...]) -> "Operands":
+    def parse(cls, words: Sequence[Any]) -> "Operands":
+        """The words are numbers, or the values that stand for them while a plan's code is being written."""
         first = len(Problem._fields)
         weights, x, residual, result = (Matrix(*words[at : at + 3]) for at in range(first, first + 12, 3))
         return cls(Problem(*words[:first]), weights, x, residual, result, *words[first + 12 :])
 
+    @property
+    def key(self) -> Tuple[int, ...]:
+        """All that a `Call` is prepared for."""
+        return (*self.problem, *(matrix.stride for matrix in self[1:5]), self.bias)
+
+
+OPERAND_WORDS = len(Problem._fields) + 4 * len(Matrix._fields) + 2
+
+
+class Call(NamedTuple):
+    """Handles and addresses that never change. A plan finds them in memory, followed by their operands' `key`."""
+
+    function: int
+    handle: int
+    description: int
+    alpha: int
+    beta: int
+    algorithm: int
+    weights_layout: int
+    x_layout: int
+    residual_layout: int
+    result_layout: int
+
+    def arguments(self, operands: Operands, stream: Any) -> Tuple[Any, ...]:
+        a, b, c, d = ((matrix.address + matrix.offset, layout) for matrix, layout in zip(operands[1:5], self[-4:]))
+        scratch = operands.workspace, operands.problem.workspace_bytes
+        return (self.handle, self.description, self.alpha, *a, *b, self.beta, *c, *d, self.algorithm, *scratch, stream)
+
 
 class _Prepared(NamedTuple):
-    description: int
-    layouts: Tuple[int, ...]
-    algorithm: Any
+    call: Call
+    words: Any
+    memory: object  # What the call's addresses point to.
 
 
 class Cublas:
@@ -117,20 +146,21 @@ class Cublas:
             self._call("MatmulPreferenceDestroy", preference)
         if not found.value:
             raise DeviceError(f"cuBLASLt has no kernel for {problem.rows}x{problem.depth}x{problem.columns}.")
-        return _Prepared(description, layouts, algorithm)
+        scales = c_float(1), c_float(problem.has_residual)
+        function = ctypes.cast(self._library.cublasLtMatmul, c_void_p).value
+        call = Call._make([function, self._handle, description, *map(ctypes.addressof, (*scales, algorithm)), *layouts])
+        words = (*call, *operands.key)
+        return _Prepared(call, (c_int64 * len(words))(*words), (scales, algorithm))
 
-    def multiply(self, operands: Operands, stream: int) -> None:
-        problem, matrices = operands.problem, operands[1:5]
-        key = problem, tuple(matrix.stride for matrix in matrices)
+    def multiply(self, operands: Operands, stream: int) -> int:
+        """Returns the address of the `Call`, with which a plan can do the same again by itself."""
+        key = operands.key
         with self._lock:
             if key not in self._prepared:
                 self._prepared[key] = self._prepare(operands)
-            description, layouts, algorithm = self._prepared[key]
-            self._set("MatmulDesc", description, _BIAS_POINTER, c_int64(operands.bias))
-            a, b, c, d = ((matrix.address + matrix.offset, layout) for matrix, layout in zip(matrices, layouts))
-            one, share = byref(c_float(1)), byref(c_float(problem.has_residual))
-            scratch = operands.workspace, problem.workspace_bytes
-            self._call("Matmul", self._handle, description, one, *a, *b, share, *c, *d, algorithm, *scratch, stream)
+        call, words, _ = self._prepared[key]
+        self._call("Matmul", *call.arguments(operands, stream))
+        return ctypes.addressof(words)
 
 
 def _paths(newest: int) -> Iterator[str]:

@@ -3,24 +3,30 @@
 import ctypes
 import functools
 import os
+import threading
 from ctypes import byref, c_char_p, c_float, c_int, c_int64, c_void_p
-from typing import Any, Dict, Optional, Sequence, Tuple
+from typing import Any, Dict, List, Optional, Sequence, Tuple
 
 from .abi import DRIVER_FUNCTIONS
 from .errors import DeviceError
 from .host import describe_bytes
 
+CAPTURE_RELAXED = 2
+PDL_EDGE = 1 | 1 << 16  # A CUgraphEdgeData: from the programmatic port, and of the programmatic type.
+
 _OUT_OF_MEMORY = 2
 # After one of these, the driver refuses every call in the context.
 _FATAL = frozenset([214, 700, 702, 709, 710, 714, 715, 716, 717, 718, 719])
-# Before this version, a dependent launch cannot be captured in a graph.
-_DEPENDENT_LAUNCH_VERSION = 12030
+# Before this version, a graph cannot hold a programmatic dependent launch (PDL).
+_PDL_VERSION = 12030
+_CAPTURE_MODES_VERSION = 10010
 
-_MULTIPROCESSORS, _MAJOR, _MINOR, _SHARED_BYTES_OPT_IN = 16, 75, 76, 97
+_MULTIPROCESSORS, _INTEGRATED, _MAJOR, _MINOR, _SHARED_BYTES_OPT_IN = 16, 18, 75, 76, 97
 _MAX_DYNAMIC_SHARED_BYTES, _SHARED_PERCENTAGE = 8, 9
-_STARTS_EARLY_SM = 90
+_PDL_SM = 90
 _JIT_ERROR_LOG, _JIT_ERROR_LOG_BYTES = 5, 6
 _STREAM_NON_BLOCKING = 1
+_EVENT_WITHOUT_TIMING = 2
 _HOST_PORTABLE_AND_MAPPED = 3
 
 
@@ -49,7 +55,7 @@ class Driver:
         return 0 if function is None else ctypes.cast(function, c_void_p).value or 0
 
     def _best_address(self, names: Sequence[str]) -> int:
-        if "cuLaunchKernelEx" in names and self.version < _DEPENDENT_LAUNCH_VERSION:
+        if "cuLaunchKernelEx" in names and self.version < _PDL_VERSION:
             return 0
         return next(filter(None, map(self._address, names)), 0)
 
@@ -111,23 +117,37 @@ def system_driver() -> Driver:
         raise DeviceError(f"no usable NVIDIA GPU was found: {error}") from None
 
 
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.capture_modes: List[c_int] = []
+
+
+_thread = _Thread()
+
+
 class Gpu:
     """A CUDA context: the calling thread's current one, or else the first device's primary one.
 
-    The methods work inside `with gpu:`, which makes the context current in any thread.
+    With an `ordinal` it is that device's primary context, unless the current one is on that device.
+
+    The methods work inside `with gpu:`, which makes the context current in any thread. It also relaxes the thread's
+    capture mode, without which allocating, freeing or waiting would break a stream capture anywhere in the process.
     """
 
-    def __init__(self, driver: Optional[Driver] = None) -> None:
+    def __init__(self, driver: Optional[Driver] = None, ordinal: Optional[int] = None) -> None:
         self.driver = driver = driver or system_driver()
         driver.check_process()
         self.context = driver.handle("cuCtxGetCurrent")
-        if self.context:
+        if ordinal is not None:
+            _check_ordinal(ordinal, driver.integer("cuDeviceGetCount"))
+        if self.context and ordinal in (None, driver.integer("cuCtxGetDevice")):
             self.ordinal = driver.integer("cuCtxGetDevice")
         else:
-            self.ordinal = driver.integer("cuDeviceGet", 0)
+            self.ordinal = driver.integer("cuDeviceGet", ordinal or 0)
             self.context = driver.handle("cuDevicePrimaryCtxRetain", self.ordinal)
         self.sm = 10 * self.attribute(_MAJOR) + self.attribute(_MINOR)
         self.multiprocessors = self.attribute(_MULTIPROCESSORS)
+        self.is_integrated = bool(self.attribute(_INTEGRATED))
         self.shared_bytes_per_block = self.attribute(_SHARED_BYTES_OPT_IN)
         name = ctypes.create_string_buffer(256)
         driver.call("cuDeviceGetName", name, len(name), self.ordinal)
@@ -136,10 +156,18 @@ class Gpu:
     def __enter__(self) -> "Gpu":
         self.driver.check_process()
         self.driver.call("cuCtxPushCurrent_v2", self.context)
+        mode = c_int(CAPTURE_RELAXED)
+        self._exchange_capture_mode(mode)
+        _thread.capture_modes.append(mode)
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._exchange_capture_mode(_thread.capture_modes.pop())
         self.driver.attempt("cuCtxPopCurrent_v2", byref(c_void_p()))
+
+    def _exchange_capture_mode(self, mode: c_int) -> None:
+        if self.driver.version >= _CAPTURE_MODES_VERSION:
+            self.driver.attempt("cuThreadExchangeStreamCaptureMode", byref(mode))
 
     def attribute(self, number: int) -> int:
         return self.driver.integer("cuDeviceGetAttribute", number, self.ordinal)
@@ -164,6 +192,7 @@ class Gpu:
         return address.value
 
     def free(self, address: int, count: int = 0) -> None:
+        """The driver first waits for the work in flight. Unlike `cuCtxSynchronize`, that breaks nobody's capture."""
         self.driver.attempt("cuMemFree_v2", address)
 
     def allocate_pinned(self, count: int) -> int:
@@ -194,8 +223,13 @@ class Gpu:
     def synchronize(self, stream: int) -> None:
         self.driver.call("cuStreamSynchronize", stream)
 
-    def create_event(self) -> int:
-        return self.driver.handle("cuEventCreate", 0)
+    def is_capturing(self, stream: int) -> bool:
+        status = c_int()
+        self.driver.call("cuStreamIsCapturing", stream, byref(status))
+        return status.value != 0
+
+    def create_event(self, timed: bool = True) -> int:
+        return self.driver.handle("cuEventCreate", 0 if timed else _EVENT_WITHOUT_TIMING)
 
     def destroy_event(self, event: int) -> None:
         self.driver.attempt("cuEventDestroy_v2", event)
@@ -203,9 +237,12 @@ class Gpu:
     def record(self, event: int, stream: int) -> None:
         self.driver.call("cuEventRecord", event, stream)
 
+    def await_event(self, event: int) -> None:
+        self.driver.call("cuEventSynchronize", event)
+
     def seconds_between(self, start: int, end: int) -> float:
         milliseconds = c_float()
-        self.driver.call("cuEventSynchronize", end)
+        self.await_event(end)
         self.driver.call("cuEventElapsedTime", byref(milliseconds), start, end)
         return milliseconds.value / 1000
 
@@ -232,7 +269,7 @@ class Gpu:
         function = self.driver.handle("cuModuleGetFunction", module, name.encode())
         if shared_bytes > 48 << 10:
             self.driver.call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, shared_bytes)
-        if self.sm >= _STARTS_EARLY_SM:
+        if self.sm >= _PDL_SM:
             # A multiprocessor has to be idle to share out its memory anew, so kernels overlap only if they agree.
             self.driver.call("cuFuncSetAttribute", function, _SHARED_PERCENTAGE, 100)
         return function
@@ -246,6 +283,12 @@ class Gpu:
         pointers = (c_int64 * len(arguments))(*range(start, start + 8 * len(arguments), 8))
         x, y, z = (*grid, 1, 1)[:3]
         self.driver.call("cuLaunchKernel", function, x, y, z, threads, 1, 1, shared_bytes, stream, pointers, None)
+
+
+def _check_ordinal(ordinal: int, count: int) -> None:
+    if ordinal >= count:
+        seen = f"{count}, cuda:0 to cuda:{count - 1}" if count > 1 else "only cuda:0"
+        raise DeviceError(f"there is no GPU cuda:{ordinal}: this process sees {seen}. Check CUDA_VISIBLE_DEVICES.")
 
 
 def find_gpu() -> Optional[Gpu]:

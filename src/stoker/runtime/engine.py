@@ -6,12 +6,13 @@ from typing import Any, Callable, Dict, List, Mapping, NamedTuple, Optional, Tup
 
 import numpy as np
 
+from .captures import release_unused
 from .context import Context, Pause
 from .engine_file import EngineFile, Path, Source
 from .errors import StokerError
 from .host import byte_count, memory_limit
 from .program import Program, Settings
-from .selection import NoCodeError, choose_target
+from .selection import NoCodeError, choose_target, parse_device
 from .session import Observer, Session
 from .tables import RANK_SUFFIX, Profile, Shape, TensorInfo
 
@@ -37,8 +38,7 @@ class Engine:
     """A compiled model. One that was built for another machine can be saved and inspected here, but not run."""
 
     def __init__(self, file: EngineFile, settings: Settings) -> None:
-        if settings.device not in ("auto", "cpu", "cuda"):
-            raise StokerError(f"device must be 'auto', 'cpu' or 'cuda', not {settings.device!r}.")
+        parse_device(settings.device)
         threads = settings.threads
         if threads is not None and not (isinstance(threads, int) and 1 <= threads <= _MOST_THREADS):
             raise StokerError(f"threads must be a whole number from 1 to {_MOST_THREADS}, not {threads!r}.")
@@ -143,6 +143,7 @@ class Engine:
     def release_memory(self) -> None:
         """Frees the working memory that `run` keeps between calls."""
         del self._idle[:]
+        release_unused()
 
     def serialize(self) -> bytes:
         return b"".join(map(bytes, self.file.chunks()))

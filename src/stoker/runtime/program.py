@@ -3,9 +3,8 @@
 import ctypes
 import functools
 import json
-import sys
-from ctypes import c_int64
-from typing import Any, Callable, Dict, List, Mapping, NamedTuple, Optional, Sequence
+from ctypes import c_int64, c_void_p
+from typing import Any, Callable, Dict, Mapping, NamedTuple, Optional, Sequence
 
 import numpy as np
 
@@ -23,6 +22,9 @@ from .tables import Kernel, decode_code
 
 Callback = Callable[..., Sequence[np.ndarray]]
 
+_PARALLEL = ctypes.CFUNCTYPE(c_int64, c_void_p, c_void_p, c_void_p, c_int64, c_int64)
+_COPY_THREADS = 8  # A core copies some 8 GB/s, and PCIe 5 carries 55.
+
 
 class Settings(NamedTuple):
     """How an engine is loaded. Tests replace `driver` and `memory` with fakes."""
@@ -36,7 +38,6 @@ class Settings(NamedTuple):
 
 class Program:
     def __init__(self, file: EngineFile, choice: Choice, settings: Settings) -> None:
-        self._modules: List[int] = []
         self.number, self.gpu = choice
         self.directory = file.directory
         self.settings = settings
@@ -50,10 +51,11 @@ class Program:
         self._details: Optional[Dict[str, Any]] = None
         self._pool = shared_pool(code.pool) if code.pool else None
         self._library = Library(code.objects, self._pool.imports if self._pool else None)
-        self._kernels = (c_int64 * len(code.kernels))(*map(self._load_kernel, code.kernels))
+        self._kernels = (c_int64 * len(code.kernels))()
+        self._weights = self._blank_state()
+        self._kernels[:] = list(map(self._load_kernel, code.kernels))
         self.shapes = entry_point(self._library.address(abi.SHAPES))
         self.run = entry_point(self._library.address(abi.RUN))
-        self._weights = self._blank_state()
         self._weights.handlers[Request.READ] = lambda _, address, offset, count: file.read_weights(
             address, offset, count
         )
@@ -70,22 +72,8 @@ class Program:
         if self.gpu is None:
             raise EngineFileError("the engine file is damaged: its CPU code holds a GPU kernel. Build it again.")
         with self.gpu:
-            self._modules.append(self.gpu.load_module(kernel.cubin, kernel.ptx))
-            return self.gpu.function(self._modules[-1], kernel.name, kernel.shared_bytes)
-
-    def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        gpu = self.gpu
-        if (
-            gpu is None
-            or finalizing()
-            or gpu.driver.inherited
-            or gpu.driver.attempt("cuCtxPushCurrent_v2", gpu.context)
-        ):
-            return
-        gpu.driver.attempt("cuCtxSynchronize")
-        for module in self._modules:
-            gpu.unload_module(module)
-        gpu.__exit__()
+            module = self._weights.own(self.gpu.load_module(kernel.cubin, kernel.ptx), self.gpu.unload_module)
+            return self.gpu.function(module, kernel.name, kernel.shared_bytes)
 
     def _blank_state(self) -> State:
         state = State(self.code.state_words, self.code.messages, self.settings.memory, self.gpu)
@@ -96,7 +84,7 @@ class Program:
         return state
 
     def create_state(self) -> State:
-        """A state to run in. Whoever holds it must hold this program too."""
+        """A state to run in, which keeps this program alive."""
         state = self._blank_state()
         state.words[Word.WEIGHTS] = self._weights.words[Word.WEIGHTS]
         state.handlers[Request.MULTIPLY] = self._multiply
@@ -104,13 +92,25 @@ class Program:
             state.words[pick.word] = pick.value
         return state
 
-    def _multiply(self, state: State, address: int, count: int, stream: int) -> None:
+    def _multiply(self, state: State, address: int, word: int, _: int) -> None:
         assert self._cublas is not None
+        operands = cublas.Operands.parse(list((c_int64 * cublas.OPERAND_WORDS).from_address(address)))
         try:
-            self._cublas.multiply(cublas.Operands.parse(tuple((c_int64 * count).from_address(address))), stream)
+            state.words[word] = self._cublas.multiply(operands, state.words[Word.STREAM])
         except DeviceError as error:
             self._kernels[[kernel.name for kernel in self.code.kernels].index(abi.LIBRARY)] = 0
             raise DeviceError(f"{error} From the next run on, the engine uses its own kernels instead.") from None
+
+    def host_copier(self) -> Callable[[int, int, int], None]:
+        """A GPU engine's `memcpy` on several threads."""
+        assert self._pool is not None
+        parallel = _PARALLEL(self._pool.imports[abi.PARALLEL])
+        pool, kernel, threads = self._pool.state, self._library.address(abi.COPY), min(self.threads, _COPY_THREADS)
+
+        def copy(destination: int, source: int, count: int) -> None:
+            parallel(pool, kernel, (c_int64 * 3)(destination, source, count), -(-count // abi.COPY_TASK_BYTES), threads)
+
+        return copy
 
     @property
     def weight_bytes(self) -> int:

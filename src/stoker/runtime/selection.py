@@ -1,14 +1,17 @@
 """Choosing, among the targets of an engine file, the one that suits this machine best."""
 
+import re
 import warnings
-from typing import List, NamedTuple, Optional, Sequence
+from typing import List, NamedTuple, Optional, Sequence, Tuple
 
 from . import host
-from .abi import ABI, OLDEST_ABI
+from .abi import ABI
 from .cuda import Driver, Gpu
 from .engine_file import EngineFile
-from .errors import DeviceError, EngineFileError
+from .errors import DeviceError, EngineFileError, StokerError
 from .tables import Target, decode_code
+
+NUMBERED_GPU = re.compile("cuda:([0-9]{1,9})")
 
 
 class NoCodeError(EngineFileError):
@@ -22,8 +25,16 @@ class Choice(NamedTuple):
     gpu: Optional[Gpu]
 
 
+def parse_device(device: object) -> Tuple[str, Optional[int]]:
+    """'auto', 'cpu' or 'cuda', and the GPU's number if one is given, as in 'cuda:1'."""
+    numbered = NUMBERED_GPU.fullmatch(str(device))
+    if numbered is None and str(device) not in ("auto", "cpu", "cuda"):
+        raise StokerError(f"device must be 'auto', 'cpu', 'cuda' or a numbered GPU such as 'cuda:1', not {device!r}.")
+    return (str(device), None) if numbered is None else ("cuda", int(numbered.group(1)))
+
+
 def _host_obstacle(target: Target) -> Optional[str]:
-    if not OLDEST_ABI <= target.abi <= ABI:
+    if target.abi != ABI:
         return f"it was made by another version of Stoker (ABI {target.abi}, and this one has {ABI})"
     if target.machine != host.machine():
         return f"it needs an {target.machine} processor, and this one is {host.machine()}"
@@ -48,10 +59,10 @@ def choose_target(
 
     `exact` passes over code made for an older GPU, unless that would leave the engine to the CPU.
     """
-    targets = file.directory.targets
+    targets, (device, ordinal) = file.directory.targets, parse_device(device)
     exact = exact and all(target.device == "cuda" for target in targets)
     obstacles: List[str] = []
-    gpu = None
+    gpu = None if ordinal is None else Gpu(driver, ordinal)
     for number in sorted(range(len(targets)), key=lambda each: (-targets[each].sm, -len(targets[each].features))):
         target = targets[number]
         if device not in ("auto", target.device):

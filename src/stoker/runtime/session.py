@@ -16,6 +16,7 @@ from .signature import check_names, describe, unknown_name
 from .state import State
 from .tables import Shape, spoiled_value
 from .tensors import RawTensor
+from .transfers import LEAST_BYTES, ResultMemory, Transfers
 
 Observer = Callable[[Pause], None]
 Tensor = Union[np.ndarray, RawTensor]
@@ -49,8 +50,9 @@ class Session:
         if self._gpu is not None:
             # A state of its own holds the stream, and a block on the GPU for each tensor.
             self._staging = State(_FIRST_BLOCK + 2 * len(program.tensors), (), program.settings.memory, self._gpu)
-            self._stream = self._staging.words[Word.CAPTURE_STREAM]
-            self._words[Word.STREAM] = self._staging.words[Word.STREAM] = self._stream
+            self._words[Word.STREAM] = self._stream = self._staging.stream
+            self._transfers = Transfers(self._gpu, self._staging, self._stream, program.host_copier())
+            self._results = {tensor.name: ResultMemory() for tensor in self._outputs}
 
     def run_plainly(self, inputs: Mapping[str, Any]) -> Optional[Dict[str, Any]]:
         """The short way: on a CPU, for arrays that need no conversion and outputs whose shapes follow. Else None."""
@@ -131,8 +133,8 @@ class Session:
             source = self._take_input(number, inputs[tensor.name], held)
             self._context.set_shape(tensor.name, source.shape)
             address = self._bind(number, source)
-            if self._is_staged(number, source) and self._gpu is not None:
-                self._gpu.upload(address, _address(source), source.nbytes, self._stream)
+            if self._is_staged(number, source):
+                self._transfers.upload(address, _address(source), source.nbytes)
             sources.append(source)
         return sources
 
@@ -184,7 +186,8 @@ class Session:
     def _bind_output(self, number: int, shape: Shape, buffer: Optional[Tensor]) -> Tensor:
         name, dtype, _ = self._program.tensors[number]
         if buffer is None:
-            buffer = _new_array(name, dtype, shape)
+            is_large = self._gpu is not None and byte_count(dtype, shape) >= LEAST_BYTES
+            buffer = _new_array(name, dtype, shape, self._results[name] if is_large else None)
         elif buffer.shape != shape:
             raise InputError(f"the buffer for output '{name}' has shape {list(buffer.shape)}, and needs {list(shape)}.")
         self._bind(number, buffer)
@@ -195,7 +198,7 @@ class Session:
         assert gpu is not None
         for number, target in targets.items():
             if self._is_staged(number, target):
-                gpu.download(_address(target), self._words[self._records[number]], target.nbytes, self._stream)
+                self._transfers.download(_address(target), self._words[self._records[number]], target.nbytes)
         gpu.synchronize(self._stream)
         if state.status[0]:
             raise state.take_fault()
@@ -223,9 +226,9 @@ def _address(tensor: Tensor) -> int:
     return tensor.address if isinstance(tensor, RawTensor) else address_of(tensor)
 
 
-def _new_array(name: str, dtype: np.dtype, shape: Shape) -> np.ndarray:
+def _new_array(name: str, dtype: np.dtype, shape: Shape, memory: Optional[ResultMemory] = None) -> np.ndarray:
     try:
-        array = np.empty(shape, dtype)
+        array = np.empty(shape, dtype) if memory is None else memory.array(dtype, shape)
         if array.nbytes <= memory_limit():  # Linux may grant more, and kill the process once it is used.
             return array
     except (MemoryError, ValueError):

@@ -1,21 +1,30 @@
 """The words that a plan works on, the memory that it has asked for, and the service that answers its requests."""
 
+import contextlib
 import ctypes
 import re
 import sys
 import weakref
 from ctypes import c_int64, c_void_p
-from typing import Any, Callable, Dict, Generator, Optional, Sequence, Tuple, Union
+from typing import Any, Callable, Dict, FrozenSet, Generator, List, Optional, Sequence, Set, Tuple, Union
 
 from .abi import DRIVER_FUNCTIONS, STATUS_BYTES, Outcome, Request, Space, Word
+from .captures import hold_for_capture, release_unused
 from .cuda import Gpu
-from .errors import InputError, RunError
+from .errors import DeviceError, InputError, RunError
 from .host import HostMemory
 from .tables import Message
 
 Handler = Callable[["State", int, int, int], None]
 
 _SERVICE = ctypes.CFUNCTYPE(None, c_void_p)
+
+
+class _Use:
+    """What is held for one captured run."""
+
+    def __init__(self, state: "State") -> None:
+        self.state = state
 
 
 class State:
@@ -25,16 +34,25 @@ class State:
         words: Any = (c_int64 * size)()
         self.words = words
         self.address = ctypes.addressof(words)
-        self.handlers: Dict[int, Handler] = {Request.RESIZE: State.resize, Request.POLL: lambda *_: None}
+        self.handlers: Dict[int, Handler] = {
+            Request.RESIZE: State.resize,
+            Request.POLL: lambda *_: None,
+            Request.CAPTURED: State.note_capture,
+        }
         self.on_close: Optional[Callable[[int], object]] = None
         self.raised: Optional[BaseException] = None
         self.call_data: Dict[int, Any] = {}  # What each host call keeps between runs.
         self.gpu = gpu
+        self.stream = 0  # On a GPU, one of its own.
         self._messages = messages
         self._memory = memory
         self._blocks: Dict[int, Tuple[int, int]] = {}  # By address, as a plan may swap two blocks.
+        self._outgrown: Set[int] = set()
+        self._captures: List[Tuple[Callable[[], Optional[_Use]], FrozenSet[int]]] = []
+        self._kept_for_good: Set[int] = set()  # Captured, with a driver that cannot say for how long.
+        self._owned: List[Tuple[int, Callable[[int], None]]] = []
         self._closed = False
-        service = _serve(weakref.proxy(self))
+        service = _serve(weakref.ref(self))
         next(service)
         self._service = _SERVICE(service.send)
         words[Word.SERVICE] = ctypes.cast(self._service, c_void_p).value
@@ -48,44 +66,40 @@ class State:
         words = self.words
         words[Word.DRIVER] = ctypes.addressof(gpu.driver.table)
         words[Word.CUDA_CONTEXT] = gpu.context
+        release_unused()
         with gpu:
-            words[Word.CAPTURE_STREAM] = gpu.create_stream()
-            words[Word.START_EVENT] = gpu.create_event()
-            words[Word.END_EVENT] = gpu.create_event()
-            words[Word.STATUS] = gpu.allocate_pinned(STATUS_BYTES)
+            words[Word.STREAM] = self.stream = self.own(gpu.create_stream(), gpu.destroy_stream)
+            words[Word.START_EVENT] = self.own(gpu.create_event(), gpu.destroy_event)
+            words[Word.END_EVENT] = self.own(gpu.create_event(), gpu.destroy_event)
+            words[Word.STATUS] = self.own(gpu.allocate_pinned(STATUS_BYTES), gpu.free_pinned)
             words[Word.DEVICE_STATUS] = gpu.mapped_address(words[Word.STATUS])
         self.status = type(self.status).from_address(words[Word.STATUS])
         ctypes.memset(self.status, 0, STATUS_BYTES)
+
+    def own(self, handle: int, release: Callable[[int], None]) -> int:
+        """Has something of the GPU's released when the state is closed, after its memory."""
+        self._owned.append((handle, release))
+        return handle
 
     def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if not finalizing():
             self.close()
 
     def close(self) -> None:
-        gpu, words = self.gpu, self.words
-        if self._closed or (gpu is not None and gpu.driver.inherited):
+        if self._closed or (self.gpu is not None and self.gpu.driver.inherited):
             return
         self._closed = True
         # If the context is gone, so is everything that was in it.
-        current = gpu is not None and not gpu.driver.attempt("cuCtxPushCurrent_v2", gpu.context)
-        if gpu is not None and current:
-            gpu.driver.attempt("cuCtxSynchronize")
-        if self.on_close is not None and (gpu is None or current):
-            self.on_close(self.address)
-        for address, (_, space) in list(self._blocks.items()):
-            if gpu is None or current or space == Space.HOST:
-                self._free(address)
-        if gpu is not None and current:
-            owned = (
-                (Word.CAPTURE_STREAM, gpu.destroy_stream),
-                (Word.START_EVENT, gpu.destroy_event),
-                (Word.END_EVENT, gpu.destroy_event),
-                (Word.STATUS, gpu.free_pinned),
-            )
-            for word, release in owned:
-                if words[word]:
-                    release(words[word])
-            gpu.__exit__()
+        with contextlib.suppress(DeviceError), contextlib.ExitStack() as stack:
+            if self.gpu is not None:
+                stack.enter_context(self.gpu)
+            if self.on_close is not None:
+                self.on_close(self.address)
+            self._free_blocks(Space.DEVICE)
+            for handle, release in self._owned:
+                release(handle)
+        self._free_blocks(Space.HOST)
+        release_unused()
 
     def _allocator(self, space: int) -> Union[Gpu, HostMemory]:
         return self.gpu if self.gpu is not None and space == Space.DEVICE else self._memory
@@ -94,14 +108,37 @@ class State:
         count, space = self._blocks.pop(address)
         self._allocator(space).free(address, count)
 
+    def _free_blocks(self, space: Space) -> None:
+        for address in [address for address, (_, its_space) in self._blocks.items() if its_space == space]:
+            self._free(address)
+
+    def note_capture(self, *_: int) -> None:
+        """A graph of the caller's uses this state, with the blocks that it has now."""
+        assert self.gpu is not None
+        use = _Use(self)
+        if hold_for_capture(self.gpu, self.words[Word.STREAM], use):
+            self._captures.append((weakref.ref(use), frozenset(self._blocks)))
+        else:
+            self._kept_for_good.update(self._blocks)
+
+    def _free_outgrown(self) -> None:
+        release_unused()
+        self._captures = [(use, blocks) for use, blocks in self._captures if use() is not None]
+        for address in self._outgrown.difference(self._kept_for_good, *(blocks for _, blocks in self._captures)):
+            self._outgrown.remove(address)
+            self._free(address)
+
     def resize(self, word: int, count: int, space: int) -> None:
         """Replaces the block whose address and capacity are at `word`. On a GPU, its context must be current."""
-        old = self.words[word]
+        old, stream = self.words[word], self.words[Word.STREAM]
         if old:
-            if self.gpu is not None:
-                self.gpu.synchronize(self.words[Word.STREAM])
             self.words[word : word + 2] = 0, 0
-            self._free(old)
+            self._outgrown.add(old)
+            if self.gpu is None:
+                self._free_outgrown()
+            elif not self.gpu.is_capturing(stream):
+                self.gpu.synchronize(stream)
+                self._free_outgrown()
         if count:
             address = self._allocator(space).allocate(count)
             self._blocks[address] = count, space
@@ -137,21 +174,21 @@ class State:
         return RunError("the run was cancelled." if outcome == Outcome.CANCELLED else f"the run failed ({outcome}).")
 
 
-def _serve(state: State) -> Generator[None, Any, None]:
-    """Answers one request each time that it is resumed.
+def _serve(state: Callable[[], Any]) -> Generator[None, Any, None]:
+    """Answers one request each time that it is resumed. Between requests it must not keep the state alive.
 
     Python raises a pending KeyboardInterrupt as soon as it runs again. In a function that would be before any `try`,
     where ctypes prints and drops it. A generator resumes inside its `try`.
     """
     while True:
         try:
-            words = state.words
+            words = state().words
             while True:
                 yield
                 request, first, second, third = words[Word.REQUEST : Word.REPLY]
-                state.handlers[request](state, first, second, third)
+                state().handlers[request](state(), first, second, third)
                 words[Word.REPLY] = 1
         except GeneratorExit:
             return
         except BaseException as error:
-            state.raised = error
+            state().raised = error

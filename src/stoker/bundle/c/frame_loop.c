@@ -130,18 +130,19 @@ static int loop(const stoker_engine *engine, stoker_context *context, char **arg
 
 int main(int count, char **arguments) {
     const char *device = count >= 2 && count % 2 == 0 ? option(arguments + 2, "--device", NULL) : "";
-    if (device && strcmp(device, "cpu") && strcmp(device, "cuda")) {
+    int ordinal = -1;
+    char extra;
+    if (device && strcmp(device, "cpu") && strcmp(device, "cuda") &&
+        (sscanf(device, "cuda:%9d%c", &ordinal, &extra) != 1 || ordinal < 0)) {
         fputs(
-            "usage: frame_loop ENGINE [--frames N] [--device cpu|cuda] [--shape NAME=1x3x224x224] [--input NAME=FILE] "
-            "[--save FOLDER]\n",
+            "usage: frame_loop ENGINE [--frames N] [--device cpu|cuda|cuda:N] [--shape NAME=1x3x224x224] "
+            "[--input NAME=FILE] [--save FOLDER]\n",
             stderr);
         return 2;
     }
-    stoker_engine *engine = stoker_load(arguments[1],
-                                        !device                 ? STOKER_AUTO
-                                        : strcmp(device, "cpu") ? STOKER_CUDA
-                                                                : STOKER_CPU,
-                                        0);
+    stoker_device kind = !device ? STOKER_AUTO : strcmp(device, "cpu") ? STOKER_CUDA : STOKER_CPU;
+    stoker_engine *engine =
+        ordinal < 0 ? stoker_load(arguments[1], kind, 0) : stoker_load_on_gpu(arguments[1], ordinal);
     if (!engine) return report();
     if (stoker_engine_warning(engine)) complain("warning: ", stoker_engine_warning(engine));
     int tensors = stoker_tensor_count(engine);

@@ -19,6 +19,8 @@
 #include <unistd.h>
 
 /* Each part builds on those before it. */
+#include "stoker_abi.h"
+
 #include "stoker_file.h"
 
 #include "stoker_host.h"
@@ -90,13 +92,13 @@ static target read_target(stoker_engine *engine, cursor *table, stoker_device wa
     obstacle[0] = 0;
     if (wanted == (found.sm ? STOKER_CPU : STOKER_CUDA))
         append(obstacle, "another device was asked for.");
-    else if (abi < OLDEST_ABI || abi > ABI)
+    else if (abi != ABI)
         append(obstacle, "it was made by another version of Stoker.");
     else if (strcmp(machine, MACHINE))
         append(obstacle, "it needs an %s processor, and this one is " MACHINE ".", machine);
     else if (missing)
         append(obstacle, "it needs %s, which this processor lacks.", missing);
-    else if (found.sm && !engine->opened.sm && open_gpu(&engine->opened))
+    else if (found.sm && !engine->opened.sm && open_gpu(&engine->opened, engine->ordinal))
         append(obstacle, "%s", last_error);
     else if (found.sm && found.sm != engine->opened.sm && (found.sm >= 90 || found.sm > engine->opened.sm))
         append(obstacle, "it needs an sm_%d GPU, and this one is sm_%d.", (int)found.sm, engine->opened.sm);
@@ -153,13 +155,25 @@ static int load_kernels(stoker_engine *engine, cursor *table) {
         if (ptx.size && engine->device) {
             if (load_kernel(engine->device, name, cubin, ptx, shared, engine->modules + at, engine->kernels + at))
                 return -1;
-        } else if (!strcmp(name, "cuBLASLt")) {
+        } else if (!strcmp(name, NAME_LIBRARY)) {
             continue; /* With a null entry, the plan takes the generated kernels that stand behind the library. */
         } else if (!(engine->kernels[at] = exported(&engine->code, name))) {
             return damaged(&engine->file, "a kernel is missing");
         }
     }
     return 0;
+}
+
+/* On a stream of its own: the default one may not be used while a blocking stream is being captured. */
+static int set_up(stoker_context *weights, entry_point setup) {
+    const gpu *device = weights->engine->device;
+    int64_t *words = words_of(weights);
+    if (enter(device)) return -1;
+    if (device && call_driver(device, "cuStreamCreate", AS_WORD(words + WORD_STREAM), STREAM_NON_BLOCKING, 0, 0))
+        return leave(device, -1);
+    int failed = conclude(weights, setup(words));
+    if (device) try_driver(device, "cuStreamDestroy_v2", words[WORD_STREAM], 0, 0, 0);
+    return leave(device, failed);
 }
 
 static int load_code(stoker_engine *engine, cursor *table) {
@@ -180,14 +194,14 @@ static int load_code(stoker_engine *engine, cursor *table) {
     int64_t messages = next_count(table, 24);
     for (engine->messages = *table; messages > 0; messages--) next_integer(table), next_blob(table);
     engine->picks = *table;
-    entry_point setup = (entry_point)exported(&engine->code, "stoker_setup");
-    engine->shapes = (entry_point)exported(&engine->code, "stoker_shapes");
-    engine->run = (entry_point)exported(&engine->code, "stoker_run");
-    engine->close = (entry_point)exported(&engine->code, "stoker_close");
+    entry_point setup = (entry_point)exported(&engine->code, NAME_SETUP);
+    engine->shapes = (entry_point)exported(&engine->code, NAME_SHAPES);
+    engine->run = (entry_point)exported(&engine->code, NAME_RUN);
+    engine->close = (entry_point)exported(&engine->code, NAME_CLOSE);
     if (table->broken || !setup || !engine->shapes || !engine->run || !engine->close)
         return damaged(&engine->file, "its code is not whole");
     if (!(engine->weights = stoker_create_context(engine))) return -1;
-    return conclude(engine->weights, setup(words_of(engine->weights)));
+    return set_up(engine->weights, setup);
 }
 
 static int load_engine(stoker_engine *engine, const char *path, stoker_device device) {
@@ -204,16 +218,26 @@ static int load_engine(stoker_engine *engine, const char *path, stoker_device de
     return load_code(engine, &table);
 }
 
-stoker_engine *stoker_load(const char *path, stoker_device device, int threads) {
+static stoker_engine *load(const char *path, stoker_device device, int ordinal, int threads) {
     if (!path || threads < 0 || threads > MOST_THREADS)
         return fail("stoker_load takes a path, and from 0 to %d threads.", MOST_THREADS), (stoker_engine *)NULL;
     stoker_engine *engine = (stoker_engine *)zeroed(1, sizeof(stoker_engine));
     if (!engine) return NULL;
+    engine->ordinal = ordinal;
     engine->threads = threads ? threads : default_threads();
     int failed = load_engine(engine, path, device);
     forget_objects(&engine->code);
     if (engine->file.descriptor >= 0) close(engine->file.descriptor);
     return failed ? (stoker_free_engine(engine), (stoker_engine *)NULL) : engine;
+}
+
+stoker_engine *stoker_load(const char *path, stoker_device device, int threads) {
+    return load(path, device, -1, threads);
+}
+
+stoker_engine *stoker_load_on_gpu(const char *path, int ordinal) {
+    if (ordinal < 0) return fail("GPUs are numbered from 0, not %d.", ordinal), (stoker_engine *)NULL;
+    return load(path, STOKER_CUDA, ordinal, 0);
 }
 
 void stoker_free_engine(stoker_engine *engine) {
@@ -389,6 +413,11 @@ int stoker_read(stoker_context *context, int tensor, void *destination, size_t b
                                                                                  : stoker_synchronize(context, stream);
 }
 
+static int await_stream(const gpu *device, void *stream) {
+    if (!device) return 0;
+    return enter(device) ? -1 : leave(device, call_driver(device, "cuStreamSynchronize", AS_WORD(stream), 0, 0, 0));
+}
+
 /* Fills each output whose size is known, and keeps the error that led here. */
 static int spoil_outputs(stoker_context *context, void *stream) {
     char error[MESSAGE_BYTES];
@@ -400,7 +429,8 @@ static int spoil_outputs(stoker_context *context, void *stream) {
         char *filled = bytes > 0 && bytes <= room ? (char *)malloc((size_t)bytes) : NULL;
         for (int64_t at = 0; filled && at < bytes; at += (int64_t)element.size)
             memcpy(filled + at, element.data, element.size);
-        if (filled && !place_tensor(context, tensor, bytes)) transfer(context, tensor, filled, bytes, stream, 1);
+        if (filled && !place_tensor(context, tensor, bytes) && !transfer(context, tensor, filled, bytes, stream, 1))
+            await_stream(context->engine->device, stream);
         free(filled);
     }
     memcpy(last_error, error, sizeof error);
@@ -408,11 +438,10 @@ static int spoil_outputs(stoker_context *context, void *stream) {
 }
 
 /* Reports a fault that a GPU's kernel has left, once every kernel has seen it. */
-static int take_fault(stoker_context *context) {
-    const gpu *device = context->engine->device;
+static int take_fault(stoker_context *context, void *stream) {
     int64_t fault = *status_of(context);
     if (!fault) return 0;
-    if (enter(device) || leave(device, call_driver(device, "cuCtxSynchronize", 0, 0, 0, 0))) return -1;
+    if (await_stream(context->engine->device, stream)) return -1;
     *status_of(context) = 0;
     return conclude(context, fault);
 }
@@ -424,7 +453,7 @@ static int launch(stoker_context *context, void *stream) {
         if (engine->tensors[tensor].flags & DECIDES_SHAPES) context->is_resolved = 0;
         if (check_input(context, tensor, 1)) return -1;
     }
-    if (check_process(engine->device) || take_fault(context) || resolve_shapes(context)) return -1;
+    if (check_process(engine->device) || take_fault(context, stream) || resolve_shapes(context)) return -1;
     for (int tensor = engine->input_count; tensor < engine->tensor_count; tensor++)
         if (!context->bindings[tensor].is_late && place_tensor(context, tensor, bytes_of(context, tensor))) return -1;
     return conclude(context, engine->run(words_of(context)));
@@ -439,8 +468,6 @@ int stoker_enqueue(stoker_context *context, void *stream) {
 }
 
 int stoker_synchronize(stoker_context *context, void *stream) {
-    const gpu *device = context->engine->device;
-    if (!device) return 0;
-    if (enter(device) || leave(device, call_driver(device, "cuStreamSynchronize", AS_WORD(stream), 0, 0, 0))) return -1;
-    return take_fault(context) ? spoil_outputs(context, stream) : 0;
+    if (await_stream(context->engine->device, stream)) return -1;
+    return take_fault(context, stream) ? spoil_outputs(context, stream) : 0;
 }

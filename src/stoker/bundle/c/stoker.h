@@ -36,6 +36,7 @@ const char *stoker_last_error(void);
 /* With `threads` 0, as many as the process may use. A GPU engine works in the calling thread's CUDA context, or else
  * in the first device's primary one. */
 stoker_engine *stoker_load(const char *path, stoker_device device, int threads);
+stoker_engine *stoker_load_on_gpu(const char *path, int ordinal); /* As Python's "cuda:N". */
 void stoker_free_engine(stoker_engine *engine); /* After its contexts. */
 stoker_device stoker_engine_device(const stoker_engine *engine);
 /* Why an engine that has GPU code runs on the CPU, or else NULL. */
@@ -47,7 +48,7 @@ const stoker_tensor *stoker_tensor_at(const stoker_engine *engine, int tensor);
 int stoker_find_tensor(const stoker_engine *engine, const char *name);
 
 stoker_context *stoker_create_context(stoker_engine *engine);
-void stoker_free_context(stoker_context *context);
+void stoker_free_context(stoker_context *context); /* After any CUDA graph of yours that has captured its runs. */
 
 /* Shapes and addresses persist between runs. An input with no free axis needs no call. */
 int stoker_set_shape(stoker_context *context, int tensor, const int64_t *shape, int rank);

@@ -4,40 +4,17 @@
 #define STOKER_DRIVER "libcuda.so.1"
 #endif
 
-/* The table that a plan calls through, in the order of DRIVER_FUNCTIONS in runtime/abi.py. */
-static const char *const driver_names[][2] = {
-    {"cuCtxPushCurrent_v2", NULL},
-    {"cuCtxPopCurrent_v2", NULL},
-    {"cuLaunchKernel", NULL},
-    {"cuLaunchKernelEx", NULL},
-    {"cuTensorMapEncodeTiled", NULL},
-    {"cuMemcpyHtoDAsync_v2", NULL},
-    {"cuMemcpyDtoHAsync_v2", NULL},
-    {"cuMemcpyDtoDAsync_v2", NULL},
-    {"cuStreamSynchronize", NULL},
-    {"cuStreamIsCapturing", NULL},
-    {"cuStreamBeginCapture_v2", "cuStreamBeginCapture"},
-    {"cuStreamEndCapture", NULL},
-    {"cuGraphInstantiate_v2", "cuGraphInstantiate"},
-    {"cuGraphLaunch", NULL},
-    {"cuGraphDestroy", NULL},
-    {"cuGraphExecDestroy", NULL},
-    {"cuEventRecord", NULL},
-    {"cuEventElapsedTime", NULL},
-    {"cuStreamGetCaptureInfo_v2", NULL},
-    {"cuStreamUpdateCaptureDependencies", NULL},
-};
-
 enum {
     DRIVER_FUNCTIONS = sizeof driver_names / sizeof *driver_names,
     OLDEST_DRIVER = 10000,
-    DEPENDENT_LAUNCH_DRIVER = 12030,
+    PDL_DRIVER = 12030,
     CUDA_OUT_OF_MEMORY = 2,
     COMPUTE_MAJOR = 75,
     COMPUTE_MINOR = 76,
     MAX_DYNAMIC_SHARED_BYTES = 8,
     SHARED_PERCENTAGE = 9,
-    STARTS_EARLY_SM = 90,
+    PDL_SM = 90,
+    CAPTURE_RELAXED = 2,
     STREAM_NON_BLOCKING = 1,
     HOST_PORTABLE_AND_MAPPED = 3
 };
@@ -73,8 +50,9 @@ static int call_driver(const gpu *device, const char *name, int64_t a, int64_t b
     return code ? driver_failure(device, name, code) : 0;
 }
 
-static int open_gpu(gpu *device) {
-    int ordinal = 0, major = 0, minor = 0;
+/* With `wanted` negative, takes the current context's device, or else the first. */
+static int open_gpu(gpu *device, int wanted) {
+    int ordinal = 0, count = 0, major = 0, minor = 0;
     device->process = getpid();
     if (!(device->driver = dlopen(STOKER_DRIVER, RTLD_NOW)))
         return fail("no NVIDIA GPU was found: libcuda.so.1 is not installed.");
@@ -85,8 +63,13 @@ static int open_gpu(gpu *device) {
     if (call_driver(device, "cuInit", 0, 0, 0, 0) ||
         call_driver(device, "cuCtxGetCurrent", AS_WORD(&device->context), 0, 0, 0))
         return -1;
-    if (device->context ? call_driver(device, "cuCtxGetDevice", AS_WORD(&ordinal), 0, 0, 0)
-                        : call_driver(device, "cuDevicePrimaryCtxRetain", AS_WORD(&device->context), 0, 0, 0))
+    if (device->context && call_driver(device, "cuCtxGetDevice", AS_WORD(&ordinal), 0, 0, 0)) return -1;
+    if (wanted >= 0 && wanted != ordinal) {
+        if (call_driver(device, "cuDeviceGetCount", AS_WORD(&count), 0, 0, 0)) return -1;
+        if (wanted >= count) return fail("there is no GPU cuda:%d: this process sees %d.", wanted, count);
+        ordinal = wanted, device->context = 0;
+    }
+    if (!device->context && call_driver(device, "cuDevicePrimaryCtxRetain", AS_WORD(&device->context), ordinal, 0, 0))
         return -1;
     if (call_driver(device, "cuDeviceGetAttribute", AS_WORD(&major), COMPUTE_MAJOR, ordinal, 0) ||
         call_driver(device, "cuDeviceGetAttribute", AS_WORD(&minor), COMPUTE_MINOR, ordinal, 0))
@@ -95,7 +78,7 @@ static int open_gpu(gpu *device) {
     for (int at = 0; at < DRIVER_FUNCTIONS; at++) {
         void *function = dlsym(device->driver, driver_names[at][0]);
         if (!function && driver_names[at][1]) function = dlsym(device->driver, driver_names[at][1]);
-        if (device->version >= DEPENDENT_LAUNCH_DRIVER || strcmp(driver_names[at][0], "cuLaunchKernelEx"))
+        if (device->version >= PDL_DRIVER || strcmp(driver_names[at][0], "cuLaunchKernelEx"))
             device->table[at] = (intptr_t)function;
     }
     return 0;
@@ -107,16 +90,24 @@ static int check_process(const gpu *device) {
                : 0;
 }
 
-/* Makes the GPU's context current, until `leave`. Without a GPU, these do nothing. */
+static __thread int entries, capture_mode;
+
+/* Makes the GPU's context current, until `leave`. It also relaxes the thread's capture mode, without which allocating,
+ * freeing or waiting would break a stream capture anywhere in the process. Without a GPU, these do nothing. */
 static int enter(const gpu *device) {
-    return !device                 ? 0
-           : check_process(device) ? -1
-                                   : call_driver(device, "cuCtxPushCurrent_v2", device->context, 0, 0, 0);
+    if (!device) return 0;
+    if (check_process(device) || call_driver(device, "cuCtxPushCurrent_v2", device->context, 0, 0, 0)) return -1;
+    if (entries++) return 0;
+    capture_mode = CAPTURE_RELAXED;
+    try_driver(device, "cuThreadExchangeStreamCaptureMode", AS_WORD(&capture_mode), 0, 0, 0);
+    return 0;
 }
 
 static int leave(const gpu *device, int result) {
     int64_t popped;
-    if (device) try_driver(device, "cuCtxPopCurrent_v2", AS_WORD(&popped), 0, 0, 0);
+    if (!device) return result;
+    if (!--entries) try_driver(device, "cuThreadExchangeStreamCaptureMode", AS_WORD(&capture_mode), 0, 0, 0);
+    try_driver(device, "cuCtxPopCurrent_v2", AS_WORD(&popped), 0, 0, 0);
     return result;
 }
 
@@ -146,7 +137,7 @@ static int load_kernel(const gpu *device, const char *name, blob cubin, blob ptx
         return -1;
     }
     if (call_driver(device, "cuModuleGetFunction", AS_WORD(function), *module, AS_WORD(name), 0)) return -1;
-    if (device->sm >= STARTS_EARLY_SM && call_driver(device, "cuFuncSetAttribute", *function, SHARED_PERCENTAGE, 100, 0))
+    if (device->sm >= PDL_SM && call_driver(device, "cuFuncSetAttribute", *function, SHARED_PERCENTAGE, 100, 0))
         return -1;
     return shared > 48 << 10 ? call_driver(device, "cuFuncSetAttribute", *function, MAX_DYNAMIC_SHARED_BYTES, shared, 0)
                              : 0;

@@ -186,7 +186,7 @@ static int link_object(const library *code, const object *owner, char *stubs, in
             int is_through_table = type == R_X86_64_GOTPCREL || type == R_X86_64_GOTPCRELX ||
                                    type == R_X86_64_REX_GOTPCRELX || type == R_AARCH64_ADR_GOT_PAGE ||
                                    type == R_AARCH64_LD64_GOT_LO12_NC;
-            if (!target) target = strcmp(name, "stoker_parallel") ? system_symbol(name) : parallel;
+            if (!target) target = strcmp(name, NAME_PARALLEL) ? system_symbol(name) : parallel;
             if (!target) return fail("the engine needs the function %s, which the C library lacks.", name);
             if (is_far_call || is_through_table) {
                 char *stub = stubs + STUB_BYTES * ELF64_R_SYM(entry->r_info);
@@ -251,7 +251,6 @@ static void forget_objects(library *code) {
 }
 
 /* The one thread pool of the process. Its code comes with the first engine, and is never unloaded. */
-enum { POOL_BYTES = 1 << 16 };
 static pthread_mutex_t pool_lock = PTHREAD_MUTEX_INITIALIZER;
 static int64_t pool_state;
 static intptr_t pool_entry;
@@ -264,7 +263,7 @@ static int load_pool(cursor *table) {
     if (pool_entry) {
         next_blob(table);
     } else if (!link_library(&code, table, 1, 0) && (pool_state = allocate_on_host(POOL_BYTES))) {
-        pool_entry = exported(&code, "stoker_parallel");
+        pool_entry = exported(&code, NAME_PARALLEL);
         pthread_atfork(NULL, NULL, forget_workers);
     }
     forget_objects(&code);

@@ -1,31 +1,4 @@
-/* Private to stoker.c: an engine, and the state that its plan works on. runtime/abi.py defines the numbers. */
-
-enum { ABI = 2, OLDEST_ABI = 1, STATUS_BYTES = 64, ON_HOST = 1, DECIDES_SHAPES = 2 };
-enum {
-    WORD_SERVICE = 1,
-    WORD_KERNELS = 2,
-    WORD_POOL = 3,
-    WORD_THREADS = 4,
-    WORD_STATUS = 5,
-    WORD_DEVICE_STATUS = 6,
-    WORD_DRIVER = 7,
-    WORD_CUDA_CONTEXT = 8,
-    WORD_CAPTURE_STREAM = 9,
-    WORD_WEIGHTS = 12,
-    WORD_STREAM = 16,
-    WORD_UNATTENDED = 20,
-    WORD_REQUEST = 21,
-    WORD_FIRST = 22,
-    WORD_SECOND = 23,
-    WORD_THIRD = 24,
-    WORD_REPLY = 25,
-    WORD_DRIVER_ERROR = 28,
-    WORD_DRIVER_FUNCTION = 29,
-    WORD_TENSORS = 48
-};
-enum { REQUEST_RESIZE = 1, REQUEST_READ = 2, REQUEST_PLACE = 3, REQUEST_CALL = 4, REQUEST_POLL = 6 };
-enum { SPACE_DEVICE = 0, SPACE_HOST = 1 };
-enum { OUTCOME_SERVICE_FAILED = -1, OUTCOME_DRIVER_FAILED = -4, OUTCOME_OUT_OF_MEMORY = -5 };
+/* Private to stoker.c: an engine, and the state that its plan works on. */
 
 typedef int64_t (*entry_point)(int64_t *words);
 
@@ -38,7 +11,7 @@ typedef struct {
 struct stoker_engine {
     engine_file file;
     char *directory;
-    int tensor_count, input_count, threads;
+    int tensor_count, input_count, threads, ordinal;
     tensor_entry *tensors;
     cursor profiles, messages, picks;
     int64_t state_words, kernel_count, *kernels, *modules;
@@ -52,7 +25,7 @@ struct stoker_engine {
 typedef struct block {
     struct block *next;
     int64_t address, bytes;
-    int is_on_gpu;
+    int is_on_gpu, is_captured; /* What a caller's graph uses stays until the context is freed. */
 } block;
 
 typedef struct {
@@ -76,14 +49,18 @@ static volatile int64_t *status_of(stoker_context *context) {
     return (int64_t *)(intptr_t)words_of(context)[WORD_STATUS];
 }
 
-static void release(stoker_context *context, int64_t address) {
+static block **link_to(stoker_context *context, int64_t address) {
     block **link = &context->blocks;
     while ((*link)->address != address) link = &(*link)->next;
+    return link;
+}
+
+static void release(stoker_context *context, block **link) {
     block *found = *link;
     if (found->is_on_gpu)
-        try_driver(context->engine->device, "cuMemFree_v2", address, 0, 0, 0);
+        try_driver(context->engine->device, "cuMemFree_v2", found->address, 0, 0, 0);
     else
-        munmap((void *)(intptr_t)address, (size_t)found->bytes);
+        munmap((void *)(intptr_t)found->address, (size_t)found->bytes);
     *link = found->next;
     free(found);
 }
@@ -92,8 +69,14 @@ static void release(stoker_context *context, int64_t address) {
 static int resize(stoker_context *context, int64_t *place, int64_t bytes, int64_t space) {
     const gpu *device = context->engine->device;
     if (place[0]) {
-        if (device && call_driver(device, "cuStreamSynchronize", words_of(context)[WORD_STREAM], 0, 0, 0)) return -1;
-        release(context, place[0]);
+        block **old = link_to(context, place[0]);
+        int64_t stream = words_of(context)[WORD_STREAM];
+        int is_capturing = 0;
+        if (device && call_driver(device, "cuStreamIsCapturing", stream, AS_WORD(&is_capturing), 0, 0)) return -1;
+        if (!is_capturing && !(*old)->is_captured) {
+            if (device && call_driver(device, "cuStreamSynchronize", stream, 0, 0, 0)) return -1;
+            release(context, old);
+        }
         place[0] = place[1] = 0;
     }
     if (!bytes) return 0;
@@ -135,6 +118,9 @@ static int answer(stoker_context *context, int64_t request, int64_t first, int64
         return read_at(file, (void *)(intptr_t)first, file->start.weights.offset + (uint64_t)second, (uint64_t)third);
     case REQUEST_PLACE: return place_tensor(context, first, second);
     case REQUEST_CALL: return fail("the engine calls a Python function, and so runs only from Python.");
+    case REQUEST_CAPTURED:
+        for (block *each = context->blocks; each; each = each->next) each->is_captured = 1;
+        return 0;
     default: return 0;
     }
 }
@@ -174,11 +160,9 @@ void stoker_free_context(stoker_context *context) {
     int64_t *words = words_of(context);
     memcpy(error, last_error, sizeof error);
     int is_current = !enter(device);
-    if (device && is_current) try_driver(device, "cuCtxSynchronize", 0, 0, 0, 0);
     context->engine->close(words);
-    while (context->blocks) release(context, context->blocks->address);
-    if (device && words[WORD_CAPTURE_STREAM])
-        try_driver(device, "cuStreamDestroy_v2", words[WORD_CAPTURE_STREAM], 0, 0, 0);
+    /* Freeing waits for the work in flight. Unlike cuCtxSynchronize, it breaks nobody's capture. */
+    while (context->blocks) release(context, &context->blocks);
     if (device && words[WORD_STATUS]) try_driver(device, "cuMemFreeHost", words[WORD_STATUS], 0, 0, 0);
     if (is_current) leave(device, 0);
     memcpy(last_error, error, sizeof error);
@@ -190,8 +174,7 @@ static int attach_gpu(const gpu *device, int64_t *words) {
     words[WORD_DRIVER] = AS_WORD(device->table);
     words[WORD_CUDA_CONTEXT] = device->context;
     words[WORD_UNATTENDED] = 1;
-    if (call_driver(device, "cuStreamCreate", AS_WORD(words + WORD_CAPTURE_STREAM), STREAM_NON_BLOCKING, 0, 0) ||
-        call_driver(device, "cuMemHostAlloc", AS_WORD(words + WORD_STATUS), STATUS_BYTES, HOST_PORTABLE_AND_MAPPED, 0))
+    if (call_driver(device, "cuMemHostAlloc", AS_WORD(words + WORD_STATUS), STATUS_BYTES, HOST_PORTABLE_AND_MAPPED, 0))
         return -1;
     memset((void *)(intptr_t)words[WORD_STATUS], 0, STATUS_BYTES);
     return call_driver(device, "cuMemHostGetDevicePointer_v2", AS_WORD(words + WORD_DEVICE_STATUS), words[WORD_STATUS],

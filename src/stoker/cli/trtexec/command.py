@@ -81,11 +81,8 @@ def _select_device(ordinal: int) -> None:
     if ordinal and gpu is None:
         raise OptionError(f"Cannot find device ID {ordinal}: there is no GPU.")
     if ordinal and gpu is not None:
-        driver = gpu.driver
-        driver.call(
-            "cuCtxSetCurrent", driver.handle("cuDevicePrimaryCtxRetain", driver.integer("cuDeviceGet", ordinal))
-        )
-        gpu = cuda.Gpu()
+        gpu = cuda.Gpu(ordinal=ordinal)
+        gpu.driver.call("cuCtxSetCurrent", gpu.context)
     log.info(f"Selected Device: {'CPU' if gpu is None else gpu.name}")
 
 

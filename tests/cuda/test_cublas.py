@@ -93,10 +93,10 @@ def test_it_takes_a_dynamic_size_only_near_those_where_it_won(monkeypatch):
 
     def watched(self, operands, stream):
         heights.add(operands.problem.rows)
-        multiply(self, operands, stream)
+        return multiply(self, operands, stream)
 
     monkeypatch.setattr(cublas.Cublas, "multiply", watched)
-    engine.release_memory()  # The warm-up has recorded a graph at the optimum, and a replay calls nothing.
+    engine.release_memory()  # After the warm-up, the plan calls the library at the optimum by itself.
     for rows in (0, 1, 32, 51, 64, 77, 128, 499):
         feed = {"x": floats(rows, 64)}
         assert_same(engine.run(feed), reference(model)(feed), 3e-3)

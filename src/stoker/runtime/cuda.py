@@ -50,12 +50,16 @@ class Driver:
     def release(self) -> str:
         return f"{self.version // 1000}.{self.version % 1000 // 10}"
 
+    @property
+    def has_pdl(self) -> bool:
+        return self.version >= _PDL_VERSION
+
     def _address(self, name: str) -> int:
         function = getattr(self._library, name, None)
         return 0 if function is None else ctypes.cast(function, c_void_p).value or 0
 
     def _best_address(self, names: Sequence[str]) -> int:
-        if "cuLaunchKernelEx" in names and self.version < _PDL_VERSION:
+        if "cuLaunchKernelEx" in names and not self.has_pdl:
             return 0
         return next(filter(None, map(self._address, names)), 0)
 

@@ -5,9 +5,12 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import itertools
 import statistics
+import struct
 from collections.abc import Callable, Mapping, Sequence
 from ctypes import byref, c_int64, c_uint32
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,7 +21,6 @@ from stoker.loops.buffers import ALIGNMENT, Buffer, Storage
 from stoker.loops.kernels import LIBRARY, Argument, Bench, Compiled, Kernel, KernelCode, Launch, Status, TensorMap
 from stoker.loops.scalars import Fault
 from stoker.runtime import cublas, cuda
-from stoker.runtime.abi import DRIVER_FUNCTIONS
 from stoker.targets.cuda.gpus import describe_gpu
 from stoker.targets.cuda.writer import KernelWriter
 
@@ -27,10 +29,26 @@ _MOST_REPEATS = 12
 _MOST_COPIED_BYTES = 1 << 28
 _L2_BYTES = 38
 _FLUSH_BLOCK = 4096
-_CAPTURE_RELAXED = 2
-_PROGRAMMATIC_STREAM_SERIALIZATION = 6
+_FLUSHES_BEFORE_CALLS = 24  # About a millisecond, in which Python can queue all the repeats of a call of cuBLASLt.
 _TENSOR_MAP_BYTES = 128
 _L2_PROMOTION_128_BYTES = 2
+
+
+class _Node(NamedTuple):
+    """A launch with its arguments' values. `shape` is the grid, the block and the shared bytes."""
+
+    function: int
+    shape: tuple[int, ...]
+    values: list[Array]
+    uses_pdl: bool
+
+    @property
+    def pointers(self) -> ctypes.Array[c_int64]:
+        return (c_int64 * len(self.values))(*(value.ctypes.data for value in self.values))
+
+
+def _calls_library(launches: Sequence[Launch]) -> bool:
+    return any(launch.kernel is LIBRARY for launch in launches)
 
 
 def _flush_launch(gpu: cuda.Gpu) -> Launch:
@@ -81,28 +99,29 @@ class CudaBench(Bench):
 
     def run(self, launches: Sequence[Launch]) -> None:
         for launch in launches:
-            self._prepare(launch, 0)()
+            self._call(launch, 0)()
         self._gpu.synchronize(self._stream)
 
     def time(self, contenders: Sequence[Sequence[Launch]]) -> list[float]:
         gpu, stream = self._gpu, self._stream
         weights = sum(self._number(buffer.nbytes) for buffer, _ in self._memory if buffer.storage is Storage.WEIGHT)
         repeats = min(1 + _MOST_COPIED_BYTES // (weights + 1), _MOST_REPEATS)
-        graphs = [self._capture(launches, repeats) for launches in contenders]
+        runs = [self._repeated(launches, repeats) for launches in contenders]
         start, end = gpu.create_event(), gpu.create_event()
         for event in (start, end):
             self._held.callback(gpu.destroy_event, event)
-        flush = self._prepare(_flush_launch(gpu), 0)
+        flushing = _flush_launch(gpu)
+        flushes = [self._repeated([flushing], _FLUSHES_BEFORE_CALLS if _calls_library(x) else 1) for x in contenders]
 
-        def seconds(graph: int) -> float:
+        def seconds(flush: Callable[[], object], run: Callable[[], object]) -> float:
             flush()
             gpu.record(start, stream)
-            gpu.driver.call("cuGraphLaunch", graph, stream)
+            run()
             gpu.record(end, stream)
             return gpu.seconds_between(start, end) / repeats
 
         # The first round loads the graphs. Other processes only ever add time, so the lower half is the truer.
-        turns = [[seconds(graph) for graph in graphs] for _ in range(1 + _ROUNDS)][1:]
+        turns = [list(map(seconds, flushes, runs)) for _ in range(1 + _ROUNDS)][1:]
         return [statistics.mean(sorted(times)[: _ROUNDS // 2]) for times in zip(*turns, strict=True)]
 
     def close(self) -> None:
@@ -163,42 +182,43 @@ class CudaBench(Bench):
         )
         return encoded
 
-    def _prepare(self, launch: Launch, repeat: int) -> Callable[[], None]:
-        """Does all that may not happen while a graph is being captured."""
+    def _call(self, launch: Launch, repeat: int) -> Callable[[], object]:
         if launch.kernel is LIBRARY:
-            library, words = cublas.find_cublas(self._gpu), (self._value(x, repeat).item() for x in launch.arguments)
+            library, words = cublas.find_cublas(self._gpu), [self._value(x, repeat).item() for x in launch.arguments]
             assert library is not None
-            return functools.partial(library.multiply, cublas.Operands.parse(tuple(words)), self._stream)
-        (function, code), driver = self._function(launch.kernel), self._gpu.driver
-        x, y, z = (*map(self._number, launch.grid), 1, 1)[:3]
-        if x * y * z == 0:
+            return functools.partial(library.multiply, cublas.Operands.parse(words), self._stream)
+        node = self._node(launch, repeat)
+        if node is None:
             return lambda: None
+        return lambda: self._gpu.driver.call(
+            "cuLaunchKernel", node.function, *node.shape, self._stream, node.pointers, 0
+        )
+
+    def _node(self, launch: Launch, repeat: int) -> _Node | None:
+        function, code = self._function(launch.kernel)
+        x, y, z = (*map(self._number, launch.grid), 1, 1)[:3]
         values = [self._value(argument, repeat) for argument in (*launch.arguments, *[0] * code.null_arguments)]
+        shape = x, y, z, code.threads, 1, 1, code.shared_bytes
+        return _Node(function, shape, values, code.dependent_launch and self._gpu.driver.has_pdl) if x * y * z else None
 
-        def issue() -> None:
-            pointers = (c_int64 * len(values))(*(value.ctypes.data for value in values))
-            shape = x, y, z, code.threads, 1, 1, code.shared_bytes
-            if code.dependent_launch and driver.table[DRIVER_FUNCTIONS.index(("cuLaunchKernelEx",))]:
-                attribute = (c_int64 * 9)(_PROGRAMMATIC_STREAM_SERIALIZATION, 1)
-                config = bytes((c_uint32 * 8)(*shape)) + bytes(
-                    (c_int64 * 3)(self._stream, ctypes.addressof(attribute), 1)
-                )
-                driver.call("cuLaunchKernelEx", config, function, pointers, None)
-            else:
-                driver.call("cuLaunchKernel", function, *shape, self._stream, pointers, None)
-
-        return issue
-
-    def _capture(self, launches: Sequence[Launch], repeats: int) -> int:
-        driver, graph = self._gpu.driver, c_int64()
-        issues = [self._prepare(launch, repeat) for repeat in range(repeats) for launch in launches]
-        driver.call("cuStreamBeginCapture_v2", self._stream, _CAPTURE_RELAXED)
-        try:
-            for issue in issues:
-                issue()
-        finally:
-            driver.call("cuStreamEndCapture", self._stream, byref(graph))
-        self._held.callback(driver.attempt, "cuGraphDestroy", graph.value)
-        executable = driver.handle("cuGraphInstantiate_v2", graph.value, 0, 0, 0)
+    def _repeated(self, launches: Sequence[Launch], repeats: int) -> Callable[[], object]:
+        """Runs them as a plan would: from a graph that is made without capturing, or plainly around cuBLASLt."""
+        turns = [(launch, repeat) for repeat in range(repeats) for launch in launches]
+        if _calls_library(launches):
+            calls = [self._call(*turn) for turn in turns]
+            return lambda: [call() for call in calls]
+        driver, parent = self._gpu.driver, None
+        graph = driver.handle("cuGraphCreate", 0)
+        self._held.callback(driver.attempt, "cuGraphDestroy", graph)
+        for node in filter(None, itertools.starmap(self._node, turns)):
+            pointers = node.pointers
+            fields = struct.pack("q7Iqq", node.function, *node.shape, ctypes.addressof(pointers), 0)
+            child = byref(c_int64(driver.handle("cuGraphAddKernelNode", graph, None, 0, fields)))
+            if parent is not None and node.uses_pdl:
+                driver.call("cuGraphAddDependencies_v2", graph, parent, child, byref(c_int64(cuda.PDL_EDGE)), 1)
+            elif parent is not None:
+                driver.call("cuGraphAddDependencies", graph, parent, child, 1)
+            parent = child
+        executable = driver.handle("cuGraphInstantiate_v2", graph, 0, 0, 0)
         self._held.callback(driver.attempt, "cuGraphExecDestroy", executable)
-        return executable
+        return functools.partial(driver.call, "cuGraphLaunch", executable, self._stream)

@@ -40,8 +40,11 @@ def kernels(source: Path, model: Path, setting: str) -> dict[str, str]:
         command += ["--precision", precision or "fp32", "--optimization-level", "0", "--dump-kernels", folder]
         environment = {**os.environ, "PYTHONPATH": str(source), "PYTHONHASHSEED": "0"}
         subprocess.run(command, env=environment, check=True, capture_output=True)
-        listings = sorted(path for path in Path(folder).iterdir() if path.suffix in (".ll", ".ptx"))
-        return {path.name: SYMBOL.sub("kernel", LINE_INFORMATION.sub("", path.read_text())) for path in listings}
+        listings = sorted(path for path in Path(folder).rglob("*") if path.suffix in (".ll", ".ptx"))
+        return {
+            str(path.relative_to(folder)): SYMBOL.sub("kernel", LINE_INFORMATION.sub("", path.read_text()))
+            for path in listings
+        }
 
 
 def main() -> None:

@@ -19,7 +19,7 @@ from stoker.targets.cuda.gpus import gpu_named
 from stoker.targets.cuda.nests import nest_candidates, render_nest
 from stoker.targets.cuda.target import CudaTarget
 from stoker.targets.cuda.toolchain import compile as compiling
-from stoker.targets.cuda.toolchain import workers
+from stoker.targets.cuda.toolchain import ptx, workers
 from stoker.targets.cuda.writer import KernelWriter
 
 triton = pytest.importorskip("triton")
@@ -58,7 +58,7 @@ def test_a_row_is_loaded_once_and_sixteen_bytes_at_a_time():
     assert loads_in(kernel_of(softmax())) == ["ld.global.v4.b32"]
 
 
-def test_inputs_are_aligned_and_indices_narrow_only_under_a_guard():
+def test_inputs_are_aligned_and_indices_have_32_bits_only_under_a_guard():
     rows = sizes.Symbol("rows")
     nest = softmax(rows.size, Storage.INPUT)
     plain, fast = kernel_of(nest, hints={rows: 4096}), next(nest_candidates([nest], {rows: 4096}, HOPPER))
@@ -95,15 +95,42 @@ def test_old_drivers_get_ptx_that_they_know(architecture, tmp_path):
 
 
 def test_float32_products_are_not_tf32_unless_they_say_so():
-    def ptx(options):
+    def ptx_with(options):
         writer = KernelWriter("product", HOPPER, int32=True)
         square = "tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :]"
         at = writer.body.block.value(f"{writer.parameters.pointer(Buffer(FLOAT32, (64, 64)))} + {square}")
         writer.body.block.line(f"tl.store({at}, tl.dot(tl.load({at}), tl.load({at}){options}))")
         return image_of(writer.launch((1,), warps=4).kernel).ptx
 
-    assert "tf32" not in ptx("")
-    assert "tf32" in ptx(", input_precision='tf32'")
+    assert "tf32" not in ptx_with("")
+    assert "tf32" in ptx_with(", input_precision='tf32'")
+
+
+@pytest.mark.parametrize(
+    ("change", "parameters", "cluster", "unsigned", "words"),
+    [
+        ((".reqntid", ".maxntid"), ["*fp16"] * 2, 2, (False, False), "no .reqntid"),
+        (("", ""), ["*fp16"] * 2, 1, (True, False), "no .s32.s8.s8"),
+        (("", ""), ["*fp16"], 1, (False, False), "4 parameters, not 3"),
+        ((".entry k(", ".entry k(.param .u64 m,"), ["tensordesc<fp16[8]>"], 1, (False, False), "0 tensor maps, not 1"),
+        (("ret;", "add.s16x2 %r1, %r2, 7;"), ["*fp16"] * 2, 1, (False, False), "could not be unpacked"),
+    ],
+)
+def test_an_edit_of_ptx_fails_if_its_pattern_is_gone(change, parameters, cluster, unsigned, words):
+    text = ".entry k(.param .u64 a, .param .u64 b, .param .u64 c, .param .u64 d)\n.reqntid 32\n{\nret;\n}\n"
+    with pytest.raises(ptx.PtxError, match=words):
+        ptx.edited(text.replace(*change), parameters, cluster, unsigned)
+
+
+def test_a_coefficient_may_leave_32_bits_where_the_index_does_not():
+    """GroupNorm reads a picture like this. Flattening the axes multiplies the negative coefficient by 32."""
+    pixel, channel = sizes.new_axis(768 * 768), sizes.new_axis(128)
+    count = 128 * 768 * 768
+    x = load(Buffer(FLOAT16, (count,)), channel.size * (count // 4) + channel.size // 4 * (1 - count) + pixel.size * 32)
+    kernel = kernel_of(
+        Nest((pixel, channel), (), (store(Buffer(FLOAT16, (count,)), pixel.size * 128 + channel.size, x),))
+    )
+    assert "tl.int64" not in kernel.source and image_of(kernel).binary
 
 
 def test_the_cache_is_used_and_repaired(tmp_path, monkeypatch):
@@ -148,10 +175,10 @@ def test_a_script_without_a_main_guard_runs_once_and_never_imports_triton(tmp_pa
     script.parent.mkdir()
     script.write_text(
         "import sys\n"
-        "from stoker.targets.cuda import gpus, spoiling, target\n"
+        "from stoker.targets.cuda import gpus, poisoning, target\n"
         "print('started')\n"
         "gpu = gpus.gpu_named('sm_80')\n"
-        "print(len(target.CudaTarget(gpu).compile([spoiling.poison_launch([], gpu).kernel]).images))\n"
+        "print(len(target.CudaTarget(gpu).compile([poisoning.poison_launch([], gpu).kernel]).images))\n"
         "print({'triton', 'torch'} & set(sys.modules))\n"
     )
     # A file in the current folder must not stand in for a module that the workers need.
@@ -165,6 +192,7 @@ def test_missing_triton_and_unknown_gpus_are_explained(monkeypatch):
         raise importlib.metadata.PackageNotFoundError(name)
 
     compiling.triton_version.cache_clear()
+    compiling.toolchain_digest.cache_clear()
     monkeypatch.setattr(importlib.metadata, "version", version)
     with pytest.raises(OptionError, match=r"needs Triton.*\[cuda\]"):
         CudaTarget(HOPPER)

@@ -110,7 +110,7 @@ def _nothing(*arguments, **keywords):
 def install():
     space = types.SimpleNamespace
     hopper.specialize, hopper.expect, hopper.tma_load, hopper.stages_for = _specialize, _expect, _tma_load, _stages_for
-    hopper.accumulator_layout = hopper.row_layout = _nothing
+    hopper.accumulator_layout = hopper.row_layout = hopper.sync_warpgroup = _nothing
     hopper.gl = space(
         int64=tl.int64,
         constexpr=tl.constexpr,
@@ -120,7 +120,6 @@ def install():
         expand_dims=lambda x, axis: tl.expand_dims(x, _plain(axis)),
         zeros=lambda shape, dtype, layout: tl.zeros(shape, dtype),
         SliceLayout=_nothing,
-        thread_barrier=_nothing,
     )
     hopper.mbarrier = space(
         init=_init, MBarrierLayout=_nothing, wait=_wait, arrive=lambda barrier, pred: _expect(barrier, 0, pred)

@@ -96,3 +96,12 @@ def test_what_was_learnt_survives_an_interrupted_build(monkeypatch, tmp_path):
     with pytest.raises(KeyboardInterrupt):
         stoker.build(model, device="cpu", timing_cache=tmp_path / "timings.json")
     assert len(json.loads((tmp_path / "timings.json").read_text())["entries"]) == 1
+
+
+def test_a_kernel_whose_source_has_changed_misses_the_cache_and_is_checked_again(monkeypatch, tmp_path, caplog):
+    with monkeypatch.context() as patch:
+        offer(patch, twins)
+        patch.setattr(CpuBench, "time", lambda self, contenders: [1.0, 2.0])
+        assert tactics(assert_matches(MODEL, FEED, timing_cache=tmp_path / "timings", **TUNED)) == ["first"]
+    offer(monkeypatch, lambda good: [dataclasses.replace(good, name="first", launches=list), twins(good)[1]])
+    assert tactics(assert_matches(MODEL, FEED, timing_cache=tmp_path / "timings", **TUNED)) == ["second"]

@@ -25,10 +25,14 @@ class Kernel:
     """A target's description of machine code. Subclasses are hashable, and equal kernels are compiled once."""
 
     symbol: str
-    """Its name in the machine code, and so in a profiler."""
+    """Its name in the machine code, and so in a profiler. It ends in a digest of its source."""
 
 
-LIBRARY = Kernel()
+class _Library(Kernel):
+    symbol = "library"
+
+
+LIBRARY: Kernel = _Library()
 """Stands for a call of the target's library. Its code is in no engine, and the machine that runs one may lack it."""
 
 

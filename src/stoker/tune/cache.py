@@ -1,7 +1,8 @@
 """The timing cache: which tactic won for each region on each processor.
 
 Format 1 is one JSON object: `{"format": 1, "kind": "stoker-timing-cache", "entries": {KEY: [TACTIC, SECONDS]}}`.
-A key is a digest of the processor, the region, its sizes and the tactics on offer, so an entry is never stale.
+A key is a digest of the processor, the region, its sizes, and the tactics on offer with their kernels' sources, so an
+entry is never stale.
 """
 
 from __future__ import annotations

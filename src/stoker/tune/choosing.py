@@ -181,7 +181,7 @@ class Chooser:
 
     def settle(self, phase: str, entered: Iterable[TuningTask | None]) -> None:
         tasks = list({id(task): task for task in entered if task is not None}.values())
-        keys = {id(task): task.cache_key(self.target) for task in tasks}
+        keys = {id(task): task.cache_key(self.target) for task in tasks if task.is_timed}
         for task in tasks:
             known = self.tuning.cache.entries.get(keys[id(task)]) if task.is_timed else None
             if known is not None and any(candidate.name == known.tactic for candidate in task.candidates):

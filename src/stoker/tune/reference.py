@@ -10,7 +10,7 @@ import numpy as np
 
 from stoker.ir import primitives as p
 from stoker.ir import sizes
-from stoker.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOATS, INT64, INTEGERS, Array, DType, working_dtype
+from stoker.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT64, FLOATS, INT64, INTEGERS, Array, DType, working_dtype
 from stoker.ir.evaluate import evaluate, evaluate_primitive, evaluate_size
 from stoker.ir.operations import OPERATIONS, compute, identity_of
 from stoker.ir.sizes import Size, Symbol
@@ -116,7 +116,9 @@ class _Interpreter:
         terms = np.broadcast_arrays(inner.scalar(reduction.body), steps[0])[0]
         function = OPERATIONS[reduction.op].compute
         assert isinstance(function, np.ufunc)
-        return np.asarray(function.reduce(terms, 0, terms.dtype, initial=identity_of(reduction.op, terms.dtype)))
+        # Along this axis NumPy takes the terms in turn, so that float32 would err more than any kernel.
+        wide = FLOAT64 if terms.dtype in FLOATS else terms.dtype
+        return np.asarray(function.reduce(terms, 0, wide, initial=identity_of(reduction.op, wide)), terms.dtype)
 
 
 @dataclass(frozen=True)

@@ -76,7 +76,8 @@ class TuningTask:
         return " + ".join(region.name for region in self.regions)
 
     def cache_key(self, target: Target) -> str:
-        offered = sorted(candidate.name for candidate in self.candidates)
+        """A hit skips the check, so the key holds the symbols too, which are digests of the kernels' sources."""
+        offered = sorted((each.name, [at.kernel.symbol for at in self.launches(each)]) for each in self.candidates)
         text = repr((target.identity, task_key(self.regions, self.hints), offered))
         return hashlib.sha256(text.encode()).hexdigest()[:32]
 

@@ -32,7 +32,6 @@ def fast_guard(stores: Sequence[Store], extents: Iterable[Size] = (), operands: 
     # Sums and products may wrap on the way to an offset that is in range. Other operations need their true operands.
     for formula in (*indices, *(size for access in accesses for size in (access.offset, access.mask))):
         largest += map(_magnitude, _exact_operands(formula))
-        largest += (abs(coefficient) for _, coefficient in sizes.terms_of(formula))
     condition = sizes.product(sizes.less(size, _INT32_LIMIT) for size in _greatest(largest))
     return Guard(condition, tuple(buffer for buffer in buffers if not buffer.is_aligned))
 

@@ -45,7 +45,8 @@ class Parameters:
     def size(self, size: Size, *, wide: bool = False) -> str:
         """A number, or a size that the host computes."""
         if isinstance(size, int):
-            return str(size)
+            # A coefficient may leave 32 bits although the sum that it is part of does not. That sum wraps back.
+            return str((size + 2**31) % 2**32 - 2**31 if self._int32 and not wide else size)
         multiple = math.gcd(sizes.known_multiple(size), _VECTOR_BYTES)
         return self.name(size, Parameter("i32" if self._int32 and not wide else "i64", multiple))
 

@@ -26,10 +26,9 @@ from stoker.targets.cuda.nests import nest_candidates, render_nest
 from stoker.targets.cuda.poisoning import poison_launch
 from stoker.targets.cuda.sequences import sequence_candidates
 from stoker.targets.cuda.setting import Setting
-from stoker.targets.cuda.toolchain.compile import Binary, compile_kernels, triton_version
+from stoker.targets.cuda.toolchain.compile import Binary, compile_kernels, toolchain_digest
+from stoker.targets.cuda.toolchain.ptx import SCRATCH_POINTERS
 
-_TRITON_POINTERS = 2
-"""Triton's kernels end with two parameters for scratch memory, which ours never use."""
 _RESULTS_OF_A_TILE = 128 * 128
 
 
@@ -46,7 +45,7 @@ class CudaTarget(Target):
         self.room_beside = _RESULTS_OF_A_TILE * model.multiprocessors
         self.identity = (
             f"{model.name}, {model.architecture}, {model.multiprocessors} multiprocessors, "
-            f"Triton {triton_version()}, Stoker {__version__}{', TF32' * tf32}"
+            f"toolchain {toolchain_digest()}, Stoker {__version__}{', TF32' * tf32}"
         )
         self._binaries: dict[Kernel, Binary | None] = {}
         self._last_resorts: set[Kernel] = set()
@@ -99,7 +98,7 @@ class CudaTarget(Target):
         usable = [(kernel, binary) for kernel in wanted if (binary := self._binaries[kernel])]
         pdl = self.model.has_pdl
         codes: dict[Kernel, KernelCode] = {
-            kernel: KernelCode(number, kernel.symbol, binary.threads, binary.shared_bytes, _TRITON_POINTERS, pdl)
+            kernel: KernelCode(number, kernel.symbol, binary.threads, binary.shared_bytes, SCRATCH_POINTERS, pdl)
             for number, (kernel, binary) in enumerate(usable)
         }
         if LIBRARY in kernels:

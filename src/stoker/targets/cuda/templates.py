@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 from stoker.ir.dtypes import FLOATS
 from stoker.ir.primitives import Attention, Conv, MatMul
@@ -28,7 +29,16 @@ def _arithmetic(region: Region, setting: Setting) -> Arithmetic | None:
 
 
 def candidates(region: Region, setting: Setting) -> Iterator[Candidate]:
-    anchor, arithmetic = region.anchor, _arithmetic(region, setting)
+    arithmetic = _arithmetic(region, setting)
+    return _tolerating(arithmetic, _candidates(region, arithmetic, setting))
+
+
+def _tolerating(arithmetic: Arithmetic | None, found: Iterable[Candidate]) -> Iterator[Candidate]:
+    return (replace(each, tolerance=each.tolerance + arithmetic.tolerance) if arithmetic else each for each in found)
+
+
+def _candidates(region: Region, arithmetic: Arithmetic | None, setting: Setting) -> Iterator[Candidate]:
+    anchor = region.anchor
     if arithmetic and is_depthwise(region):
         yield from depthwise_candidates(region, setting)
     elif arithmetic and isinstance(anchor, MatMul | Conv):
@@ -56,4 +66,4 @@ def plain_gemm(region: Region, setting: Setting) -> Gemm | None:
 def joint_candidates(regions: Sequence[Region], setting: Setting) -> Iterator[Candidate]:
     arithmetic = _arithmetic(regions[-1], setting)
     if arithmetic and (gemm := fused_gemm(regions, arithmetic)):
-        yield from gemm_candidates(gemm, setting)
+        yield from _tolerating(arithmetic, gemm_candidates(gemm, setting))

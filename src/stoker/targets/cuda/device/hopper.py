@@ -11,6 +11,7 @@ GluonSemantic.full.__defaults__ = (None,)
 
 specialize = gl.warp_specialize
 expect = mbarrier.expect
+sync_warpgroup = getattr(gl, "barrier", None) or gl.thread_barrier  # Triton 3.7 renamed it.
 tma_load = tma.async_copy_global_to_shared
 
 
@@ -95,12 +96,12 @@ def await_wgmma(totals, pending: gl.constexpr):
 def await_tma_stores():
     """Until TMA has read all that this warpgroup gave it."""
     tma.store_wait(0)
-    gl.thread_barrier()
+    sync_warpgroup()
 
 
 @gluon.jit
 def tma_store(descriptor, corner, memory, value):
     memory.store(value)
     hopper.fence_async_shared()
-    gl.thread_barrier()
+    sync_warpgroup()
     tma.async_copy_shared_to_global(descriptor, corner, memory)

@@ -13,6 +13,7 @@ from stoker.targets.cuda.setting import Setting
 
 _FLOAT8 = {np.dtype(ml_dtypes.float8_e4m3fn): "tl.float8e4nv"}
 _BYTES = frozenset({INT8, UINT8})
+_TF32_TOLERANCE = 1e-2
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,11 @@ class Arithmetic:
     @property
     def is_tf32(self) -> bool:
         return self.on_tensor_cores and self.left == FLOAT32
+
+    @property
+    def tolerance(self) -> float:
+        """What it may err by beyond its operands' type: TF32 has FP16's digits."""
+        return _TF32_TOLERANCE if self.is_tf32 else 0.0
 
     def rounded(self, operand: str) -> str:
         """Tensor cores cut a float32's last bits off, which would shrink every sum a little."""

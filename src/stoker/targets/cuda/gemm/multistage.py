@@ -69,7 +69,7 @@ class _Kernel:
 
     def second_half(self, partial: Buffer) -> Launch:
         self._gather(partial, self._wait())
-        return self._launch()
+        return self._writer.launch((self._blocks,), warps=self._tile.warps, stages=self._tile.stages)
 
     def _launch(self, cluster: int = 1) -> Launch:
         return self._writer.launch(

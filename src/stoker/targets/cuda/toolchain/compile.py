@@ -28,8 +28,7 @@ from stoker.targets.cuda.toolchain.workers import ask_worker
 
 _log = logging.getLogger("stoker")
 _PACKAGE = Path(__file__).parents[1]
-_IMPORT = re.compile(r"^from stoker\.targets\.cuda\.([\w.]+) import", re.MULTILINE)
-_TRITON_RELEASE = "3.6."
+_OLDEST_TRITON = 3, 6
 _MOST_WORKERS = 32
 
 
@@ -47,9 +46,17 @@ def triton_version() -> str:
         version = importlib.metadata.version("triton")
     except importlib.metadata.PackageNotFoundError:
         raise OptionError(f"building for a GPU needs Triton, which is not installed. {advice}") from None
-    if not version.startswith(_TRITON_RELEASE):
-        raise OptionError(f"building for a GPU needs Triton {_TRITON_RELEASE}x, and {version} is installed. {advice}")
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST_TRITON:
+        oldest = ".".join(map(str, _OLDEST_TRITON))
+        raise OptionError(f"building for a GPU needs Triton {oldest} or later, and {version} is installed. {advice}")
     return version
+
+
+@functools.cache
+def toolchain_digest() -> str:
+    """Changes with all that a kernel's code depends on besides its own source."""
+    modules = sorted(path for folder in ("device", "toolchain") for path in (_PACKAGE / folder).glob("*.py"))
+    return hashlib.sha256(b"".join([triton_version().encode(), *map(Path.read_bytes, modules)])).hexdigest()[:16]
 
 
 def compile_kernels(kernels: Sequence[TritonKernel], gpu: GpuModel, files: Sequence[str] = ()) -> list[Binary | None]:
@@ -102,16 +109,7 @@ def _compile(kernel: TritonKernel, file: str, gpu: GpuModel) -> Binary | None:
 
 
 def _cache_path(request: dict[str, Any]) -> Path:
-    modules = ["toolchain.worker", *_IMPORT.findall(request["source"])]
-    key = json.dumps([request, triton_version(), [_module_digest(module) for module in modules]])
-    return cache_folder() / "kernels" / hashlib.sha256(key.encode()).hexdigest()
-
-
-@functools.cache
-def _module_digest(module: str) -> str:
-    """Changes with the text of a module of this package, and of those that it imports."""
-    text = _PACKAGE.joinpath(*module.split(".")).with_suffix(".py").read_text(encoding="utf-8")
-    return hashlib.sha256("".join([text, *map(_module_digest, _IMPORT.findall(text))]).encode()).hexdigest()
+    return cache_folder() / "kernels" / hashlib.sha256(json.dumps([request, toolchain_digest()]).encode()).hexdigest()
 
 
 def _recall(path: Path) -> dict[str, Any] | None:

@@ -22,6 +22,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler.compiler import ASTSource, make_backend
 from triton.experimental.gluon._runtime import GluonASTSource
 
+from stoker.targets.cuda.toolchain.ptx import edited
+
 _IDLE_SECONDS = 60
 
 
@@ -60,12 +62,12 @@ def _compile(request: dict[str, Any]) -> dict[str, Any]:
     )
     for stage in ("ttir", "ttgir", "llir", "ptx"):
         code = stages[stage](code, metadata) if stage in stages else code
-    code = _amended(_without_packed_additions(code), request)
+    code = edited(code, types, request["cluster"], request["unsigned"])
     if metadata["global_scratch_size"]:
         raise ValueError("the kernel asks for Triton's global scratch memory, which engines do not provide")
     assembles = request["assemble"] and metadata["shared"] <= request["shared_bytes"]
     return {
-        "ptx": _without_comments(code),
+        "ptx": code,
         "cubin": base64.b64encode(stages["cubin"](code, metadata) if assembles else b"").decode(),
         "threads": 32 * metadata["num_warps"],
         "shared_bytes": metadata["shared"],
@@ -78,30 +80,6 @@ def _with_layout(type_: str) -> str:
         return type_
     bits, block = int(described[1]), described[2].split(",")
     return f"{type_[:-1]},NVMMASharedLayout({min(int(block[-1]) * bits // 8, 128)}, {bits}, {len(block)})>"
-
-
-def _amended(ptx: str, request: dict[str, Any]) -> str:
-    """Adds what PTX can say and Triton cannot; see `TritonKernel`."""
-    for name in re.findall(r"\.param \.align 64 \.b8 (\w+)\[128\]", ptx):
-        fetch = f"{{ .reg .b64 map; mov.b64 map, {name}; cvta.param.u64 map, map; prefetch.tensormap [map]; }}"
-        ptx = re.sub(r"^\{$", f"{{\n{fetch}", ptx, count=1, flags=re.MULTILINE)
-    if (cluster := request["cluster"]) > 1:
-        ptx = ptx.replace("\n.reqntid", f"\n.explicitcluster\n.reqnctapercluster {cluster}, 1, 1\n.reqntid")
-    return ptx.replace(".s32.s8.s8", ".s32" + "".join(".u8" if each else ".s8" for each in request["unsigned"]))
-
-
-def _without_packed_additions(ptx: str) -> str:
-    """ptxas 12.8 drops the constant of a packed 16-bit addition when half of the result goes unused."""
-    halves = (
-        r"{ .reg .b16 a, b, c, d; mov.b32 {a, b}, \2; mov.b32 {c, d}, \3; "
-        r"add.s16 a, a, c; add.s16 b, b, d; mov.b32 \1, {a, b}; }"
-    )
-    return re.sub(r"add\.[su]16x2\s+(%\w+), (%\w+), (%\w+);", halves, ptx)
-
-
-def _without_comments(ptx: str) -> str:
-    lines = (line if ".file" in line else line.partition("//")[0].rstrip() for line in ptx.splitlines())
-    return "".join(f"{line}\n" for line in lines if line)
 
 
 def _describe(error: BaseException) -> str:

@@ -1,0 +1,71 @@
+"""Edits of Triton's PTX, which add what PTX can say and Triton cannot; see `TritonKernel`.
+
+Each raises if what it looks for is gone, since a kernel that another Triton spells differently could otherwise be
+wrong without a word.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+SCRATCH_POINTERS = 2
+"""Triton's kernels end with two parameters for scratch memory, which ours never use."""
+
+
+class PtxError(Exception):
+    def __init__(self, what: str) -> None:
+        super().__init__(f"this Triton's PTX is not as Stoker expects: {what}. Please report this.")
+
+
+def edited(ptx: str, parameters: Sequence[str], cluster: int, unsigned: Sequence[bool]) -> str:
+    """`parameters` are the types in the kernel's signature."""
+    ptx = _without_comments(ptx)
+    descriptors = [type_ for type_ in parameters if type_.startswith("tensordesc")]
+    # A descriptor is followed by its shape and its strides.
+    count = len(parameters) + sum(2 * (type_.count(",") + 1) for type_ in descriptors) + SCRATCH_POINTERS
+    declared = re.findall(r"\.param\s([^,)]*)", ptx.partition(".entry")[2].partition(")")[0])
+    if len(declared) != count:
+        raise PtxError(f"the kernel has {len(declared)} parameters, not {count}")
+    ptx = _with_prefetched_tensor_maps(ptx, re.findall(r"\.b8 (\w+)\[128\]", " ".join(declared)), len(descriptors))
+    if cluster > 1:
+        ptx = _replaced(ptx, "\n.reqntid", f"\n.explicitcluster\n.reqnctapercluster {cluster}, 1, 1\n.reqntid")
+    if any(unsigned):
+        ptx = _replaced(ptx, ".s32.s8.s8", ".s32" + "".join(".u8" if each else ".s8" for each in unsigned))
+    return _without_packed_additions(ptx)
+
+
+def _replaced(ptx: str, old: str, new: str) -> str:
+    if old not in ptx:
+        raise PtxError(f"it has no {old.strip()}")
+    return ptx.replace(old, new)
+
+
+def _with_prefetched_tensor_maps(ptx: str, names: Sequence[str], count: int) -> str:
+    if len(names) != count:
+        raise PtxError(f"the kernel takes {len(names)} tensor maps, not {count}")
+    before, entry, rest = ptx.partition(".entry")
+    for name in names:
+        fetch = f"{{ .reg .b64 map; mov.b64 map, {name}; cvta.param.u64 map, map; prefetch.tensormap [map]; }}"
+        head, brace, body = rest.partition("\n{\n")
+        if not brace:
+            raise PtxError("the kernel's body was not found")
+        rest = f"{head}{brace}{fetch}\n{body}"
+    return before + entry + rest
+
+
+def _without_packed_additions(ptx: str) -> str:
+    """ptxas 12.8 drops the constant of a packed 16-bit addition when half of the result goes unused."""
+    halves = (
+        r"{ .reg .b16 a, b, c, d; mov.b32 {a, b}, \2; mov.b32 {c, d}, \3; "
+        r"add.s16 a, a, c; add.s16 b, b, d; mov.b32 \1, {a, b}; }"
+    )
+    ptx = re.sub(r"add\.[su]16x2\s+(%\w+), (%\w+), (%\w+);", halves, ptx)
+    if left := re.search(r"add\.[su]16x2.*", ptx):
+        raise PtxError(f"`{left[0]}` could not be unpacked")
+    return ptx
+
+
+def _without_comments(ptx: str) -> str:
+    lines = (line if ".file" in line else line.partition("//")[0].rstrip() for line in ptx.splitlines())
+    return "".join(f"{line}\n" for line in lines if line)

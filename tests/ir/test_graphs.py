@@ -10,7 +10,7 @@ from stoker.ir import composites, control, functions, shaping
 from stoker.ir.dtypes import BOOL, FLOAT32
 from stoker.ir.evaluate import EvaluationError, evaluate
 from stoker.ir.graph import Graph
-from stoker.ir.primitives import Attention, Sizes, View
+from stoker.ir.primitives import Attention, ScoreMod, Sizes, View
 from stoker.ir.sizes import Symbol
 from stoker.ir.trace import Trace, constant, emit, placeholder
 from stoker.ir.verify import InvalidGraphError, verify
@@ -94,15 +94,25 @@ def test_a_convolution_equals_its_definition_and_the_formula(groups, stride, gap
         np.testing.assert_allclose(result, expected, atol=1e-5)
 
 
-def test_attention_equals_its_definition_also_on_a_masked_row():
-    arrays = [floats(2, 2, 3, 4), floats(2, 2, 5, 4), floats(2, 2, 5, 6), floats(1, 1, 3, 5)]
+def test_attention_equals_its_formula_also_on_a_masked_row():
+    arrays = [floats(2, 4, 3, 4), floats(2, 2, 5, 4), floats(2, 2, 5, 6), floats(1, 1, 3, 5)]
     arrays[3][..., 1, :] = -np.inf
-    with Trace() as trace:
-        inputs = [placeholder(FLOAT32, x.shape) for x in arrays]
-        y = emit(Attention(0.5, zero_masked_rows=True), *inputs)
-        fused, defined = evaluate(trace.finish(inputs, [y, composites.define(y.primitive, inputs)]), arrays)
-    np.testing.assert_allclose(fused, defined, atol=1e-6)
+
+    def both(q, k, v, bias):
+        keys, values = (shaping.remap_axis(x, 1, 4, lambda head: head // 2) for x in (k, v))
+        weights = functions.softmax(functions.matmul(q, shaping.swap_last_axes(keys)) * 0.5 + bias, [3])
+        spelt = functions.matmul(functions.where(functions.is_nan(weights), 0, weights), values)
+        return [emit(Attention(0.5, True, (ScoreMod("add"),)), q, k, v, bias), spelt]
+
+    fused, spelt = evaluate(traced(both, *arrays), arrays)
+    np.testing.assert_allclose(fused, spelt, atol=1e-6)
     assert not fused[:, :, 1].any()
+
+
+@pytest.mark.parametrize("mods", [(), (ScoreMod("where", 1),), (ScoreMod("lt"),), (ScoreMod("and"),)])
+def test_the_verifier_refuses_an_attention_whose_terms_do_not_fit(mods):
+    with pytest.raises(InvalidGraphError):
+        verify(traced(lambda x: [emit(Attention(1.0, False, mods), x, x, x, x)], floats(1, 1, 2, 2)))
 
 
 def test_the_verifier_refuses_nodes_out_of_order():

@@ -8,7 +8,7 @@ from stoker.ir import functions, shaping
 from stoker.ir.dtypes import working_dtype
 from stoker.ir.graph import Primitive, Value
 from stoker.ir.narrow import convert
-from stoker.ir.primitives import Attention, Conv, MatMul, Softmax
+from stoker.ir.primitives import Conv, MatMul, Softmax
 from stoker.ir.sizes import Size
 
 
@@ -42,19 +42,10 @@ def define_conv(conv: Conv, x: Value, w: Value) -> Value:
     return functions.cast(shaping.squeeze(functions.reduce("add", taps * filters, summed), *summed), conv.dtype)
 
 
-def define_attention(attention: Attention, q: Value, k: Value, v: Value, bias: Value | None = None) -> Value:
-    scores = functions.matmul(q, shaping.swap_last_axes(k)) * attention.scale
-    weights = define_softmax(Softmax((3,)), scores if bias is None else scores + bias)
-    if attention.zero_masked_rows:
-        weights = functions.where(functions.is_nan(weights), 0, weights)
-    return functions.matmul(weights, v)
-
-
 _DEFINITIONS: dict[type[Primitive], Callable[..., Value]] = {
     Softmax: define_softmax,
     MatMul: define_matmul,
     Conv: define_conv,
-    Attention: define_attention,
 }
 
 

@@ -223,9 +223,19 @@ def _softmax(x: Array, axes: tuple[int, ...]) -> Array:
     return np.asarray(weights / weights.sum(axes, keepdims=True))
 
 
-def _attention(attention: p.Attention, q: Array, k: Array, v: Array, *bias: Array) -> Array:
-    weights = _softmax(sum(bias, q @ k.swapaxes(2, 3) * attention.scale), (3,))
-    return np.asarray((np.where(np.isnan(weights), 0, weights) if attention.zero_masked_rows else weights) @ v)
+def attention_weights(attention: p.Attention, scores: Array) -> Array:
+    """The softmax of an attention's modified scores."""
+    weights = _softmax(scores, (scores.ndim - 1,))
+    if attention.zero_masked_rows:
+        weights = np.where((scores == -np.inf).all(-1, keepdims=True), 0, weights)
+    return np.where(np.isnan(weights), 0, weights) if attention.zero_nan_rows else weights
+
+
+def _attention(attention: p.Attention, q: Array, k: Array, v: Array, *terms: Array) -> Array:
+    k, v = (x.repeat(q.shape[1] // max(x.shape[1], 1), 1) for x in (k, v))
+    products = q @ k.swapaxes(2, 3) * attention.scale
+    scores = attention.modify(products, terms, lambda op, *operands: compute(op, q.dtype, *operands))
+    return np.asarray(attention_weights(attention, scores) @ v)
 
 
 def evaluate_primitive(primitive: Primitive, inputs: Sequence[Array], bindings: Bindings) -> list[Array]:

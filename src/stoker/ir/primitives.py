@@ -5,11 +5,13 @@ Where operands "broadcast", each has the result's rank or rank 0, and each axis 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from stoker.ir.dtypes import INT64, DType
 from stoker.ir.graph import Graph, Primitive, TensorType
+from stoker.ir.operations import OPERATIONS
 from stoker.ir.sizes import Shape, Size, Symbol, maximum, substitute, total
 
 MAX_RANK = 32
@@ -17,6 +19,7 @@ AXES = tuple(Symbol(f"@{axis}") for axis in range(MAX_RANK))
 """In the attributes of `Index` and `View`, `AXES[k]` is the position along the result's axis k."""
 
 Types = tuple[TensorType, ...]
+_T = TypeVar("_T")
 
 
 def _broadcast(shapes: Sequence[Shape]) -> Shape:
@@ -251,15 +254,42 @@ class Softmax(Primitive):
 
 
 @dataclass(frozen=True)
-class Attention(Primitive):
-    """A composite: `softmax(scale * q @ k.T + bias) @ v`.
+class ScoreMod:
+    """An element-wise operation on an attention's scores, which are its operand number `place`."""
 
-    Its operands are `q[B, H, Q, D]`, `k[B, H, K, D]`, `v[B, H, K, E]` and optionally a bias of rank 4 that broadcasts
-    to `[B, H, Q, K]`. A row whose scores are all minus infinity gives zeros if `zero_masked_rows`, and NaN otherwise.
+    op: str
+    place: int = 0
+
+    @property
+    def term_count(self) -> int:
+        """How many other operands it has."""
+        return 2 if self.op == "where" else OPERATIONS[self.op].arity - 1
+
+
+@dataclass(frozen=True)
+class Attention(Primitive):
+    """`softmax(mods(scale * q @ k.T)) @ v`, of `(q[B, H, Q, D], k[B, G, K, D], v[B, G, K, E], *terms)`.
+
+    Head h of the queries meets head `h // (H // G)` of the keys and values. The `mods` apply in turn, and take their
+    other operands from the terms, in order: floats or conditions that broadcast to `[B, H, Q, K]`. So a bias is an
+    `add`, and a mask a `where`. Terms are computed inside the kernel where storing them would take Q x K elements.
+
+    A row whose scores are all minus infinity has weights of NaN, or of zero if `zero_masked_rows`. With `zero_nan_rows`
+    so has a row whose scores hold a NaN or plus infinity.
     """
 
     scale: float
     zero_masked_rows: bool
+    mods: tuple[ScoreMod, ...] = ()
+    zero_nan_rows: bool = False
+
+    def modify(self, scores: _T, terms: Iterable[_T], apply: Callable[..., _T]) -> _T:
+        """The scaled products after the `mods`, each computed by `apply(op, *operands)`."""
+        rest = iter(terms)
+        for mod in self.mods:
+            others = [next(rest) for _ in range(mod.term_count)]
+            scores = apply(mod.op, *others[: mod.place], scores, *others[mod.place :])
+        return scores
 
     def infer(self, *inputs: TensorType) -> Types:
         q, _, v = inputs[:3]

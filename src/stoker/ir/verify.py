@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from stoker.ir.dtypes import BOOL, INT64
+from stoker.ir.dtypes import BOOL, FLOAT32, FLOATS, INT64, DType
 from stoker.ir.graph import Graph, Node, Value
 from stoker.ir.operations import OPERATIONS, REDUCTIONS
-from stoker.ir.primitives import AXES, Gather, Loop, Map, PrefixScan, Reduce
+from stoker.ir.primitives import AXES, Attention, Gather, Loop, Map, PrefixScan, Reduce
 from stoker.ir.sizes import Symbol, symbols_of
 
 
@@ -41,6 +41,14 @@ def _verify(graph: Graph, values: set[Value], symbols: set[Symbol]) -> None:
         raise InvalidGraphError("an output is not defined")
 
 
+def _type_of_score(op: str, *dtypes: DType) -> DType:
+    """Float32 if the operation takes floats to a float."""
+    if op == "where":
+        return FLOAT32 if dtypes == (BOOL, FLOAT32, FLOAT32) else INT64
+    operation = OPERATIONS[op]
+    return FLOAT32 if set(dtypes) == {FLOAT32} <= operation.accepts and not operation.compares else INT64
+
+
 def _is_typed(node: Node) -> bool:
     dtypes = [value.dtype for value in node.inputs]
     match node.primitive:
@@ -60,6 +68,10 @@ def _is_typed(node: Node) -> bool:
             )
         case Reduce(op) | PrefixScan(op):
             return op in REDUCTIONS
+        case Attention(mods=mods) as attention:
+            kinds = [FLOAT32 if dtype in FLOATS else dtype for dtype in dtypes[3:]]
+            is_counted = len(kinds) == sum(mod.term_count for mod in mods)
+            return is_counted and attention.modify(FLOAT32, kinds, _type_of_score) == FLOAT32
         case Gather():
             return all(dtype == INT64 for dtype in dtypes[1:])
     return True

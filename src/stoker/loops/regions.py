@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from stoker.ir.dtypes import Array, DType
 from stoker.ir.graph import Origin, Primitive, Value
 from stoker.ir.sizes import Shape, Size
+from stoker.loops.attention import Scores
 from stoker.loops.buffers import Buffer, Placement
 from stoker.loops.nests import Nest, Store
 
@@ -53,7 +54,7 @@ class Region(abc.ABC):
     - MatMul: `a` has stride 1 along K, and `b` along K or N, unless that axis has length 1. Other strides are free.
     - Conv: `x` has stride 1 along its channels, unless it has only one. A model's input of up to four channels comes as
       it lies, in its own type, so that a stem can read it directly or arrange it as it likes.
-    - Attention: `q`, `k` and `v` have stride 1 along their last axis. The bias has any strides, and may be float32.
+    - Attention: `q`, `k` and `v` have stride 1 along their last axis. Its terms are no operands, but part of `scores`.
     - Sort, Suppress, PrefixScan: row-major. So is their `result`, which they write themselves: they have no epilogue.
 
     An operand may be one of the model's inputs, and the epilogue may store to an output; see `Buffer.is_aligned`.
@@ -69,6 +70,8 @@ class Region(abc.ABC):
     precision: DType
     """What the layer is said to run in: the type that an anchor's operands are rounded to, or else its result's."""
     tensors: tuple[StoredTensor, ...]
+    scores: Scores | None = None
+    """An attention's."""
 
     @property
     @abc.abstractmethod

@@ -20,6 +20,7 @@ from stoker.ir.sizes import Shape, Symbol
 from stoker.loops.hints import count_hint, size_hint
 from stoker.optimize import indexing
 from stoker.optimize.indexing import ReductionAxes, Space
+from stoker.optimize.scores import stored_for_scores
 
 ANCHORS = (p.MatMul, p.Conv, p.Attention)
 _GENERATORS = (p.Index, p.Sizes)
@@ -239,10 +240,15 @@ class _Fuser:
         for node in chain[1:]:
             outside = [value for value in node.inputs if value not in indices]
             self._read_all(outside, _Read(start.kernel, indices[node.output], start.times, len(chain) // 2))
-        for number, value in enumerate(anchor.inputs):
-            is_free = number == 3 or (number == 1 and isinstance(anchor.primitive, p.MatMul))
+        for value in stored_for_scores(anchor, self._is_free) if isinstance(anchor.primitive, p.Attention) else ():
+            self._need_in_memory(value, None)
+        for number, value in enumerate(anchor.inputs[:3]):
+            is_free = number == 1 and isinstance(anchor.primitive, p.MatMul)
             order = None if is_free else indexing.natural_order(anchor.primitive, value.rank)
             self._need_in_memory(value, order, only_last=isinstance(anchor.primitive, p.Attention))
+
+    def _is_free(self, node: Node) -> bool:
+        return node in self.positions and node not in self.claimed
 
     def _visit_inlinable(self, node: Node) -> None:
         value = node.output

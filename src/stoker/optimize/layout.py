@@ -73,8 +73,6 @@ def suits(anchor: Primitive, number: int, placement: Placement) -> bool:
     """Whether an operand lies as `Region` promises."""
     contiguous: Sequence[int]
     if isinstance(anchor, p.Attention):
-        if number == 3:
-            return True
         contiguous = [-1]
     elif isinstance(anchor, p.MatMul):
         contiguous = [-1, -2] if number == 1 else [-1]

@@ -8,11 +8,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from stoker.ir import composites, sizes
 from stoker.ir import primitives as p
 from stoker.ir.dtypes import DType, working_dtype
-from stoker.ir.graph import Graph, Node, Origin, Pins, Value
+from stoker.ir.graph import Node, Origin, Pins, Value
 from stoker.ir.operations import identity_of
 from stoker.ir.sizes import Size, Symbol
 from stoker.ir.trace import Trace, placeholder
 from stoker.loops import scalars
+from stoker.loops.attention import Scores, plain_attention
 from stoker.loops.buffers import Buffer, Placement, whole
 from stoker.loops.keys import fingerprint
 from stoker.loops.merging import merge_axes
@@ -23,7 +24,8 @@ from stoker.optimize import indexing
 from stoker.optimize.fusion import epilogue_indices
 from stoker.optimize.indexing import Space
 from stoker.optimize.lowering import Lowering
-from stoker.optimize.memory import Memory, laid_out
+from stoker.optimize.memory import Memory
+from stoker.optimize.scores import lower_scores
 
 
 def nest_over(space: Space, order: Sequence[int], stores: Sequence[Store]) -> Nest:
@@ -139,12 +141,8 @@ class RowRegion(_Region):
         return fingerprint((self.anchor, self._described_operands(), self.result), self._hints)
 
 
-Expander = Callable[[Graph, Sequence[Placement], Placement], Sequence[Nest]]
-"""Gives the nests that run a graph whose inputs and output lie at these placements."""
-
-
 class AnchoredRegion(_Region):
-    """A MatMul, Conv or Attention, and the nodes of its epilogue."""
+    """A MatMul or Conv, and the nodes of its epilogue."""
 
     def __init__(
         self,
@@ -153,14 +151,14 @@ class AnchoredRegion(_Region):
         placement: Placement,
         memory: Memory,
         hints: Mapping[Symbol, int],
-        expand: Expander,
+        before: Sequence[Node] = (),
     ) -> None:
         anchor = chain[0]
-        self._chain, self._memory, self._placement, self._expand = chain, memory, placement, expand
+        self._chain, self._memory, self._placement = chain, memory, placement
         self._space = Space.over(anchor.output.shape)
         accumulator = Accumulator(working_dtype(anchor.output.dtype), self._space.index)
         self._stores, nodes = self._lower(self._space.index, accumulator)
-        super().__init__([anchor, *nodes], chain[-1].output, placement, hints)
+        super().__init__([*before, anchor, *nodes], chain[-1].output, placement, hints)
         self.anchor, self.operands = anchor.primitive, tuple(operands)
         self.shape, self.accumulator_dtype = anchor.output.shape, accumulator.dtype
 
@@ -188,15 +186,42 @@ class AnchoredRegion(_Region):
             inputs = [placeholder(value.dtype, value.shape) for value in anchor.inputs]
             definition = trace.finish(inputs, [composites.define(anchor.primitive, inputs)])
         (result,) = definition.outputs
-        before: Sequence[Nest] = ()
         located = dict(zip(inputs, placements, strict=True))
-        if isinstance(self.anchor, p.Attention):
-            located[result] = laid_out(result, self.accumulator_dtype)
-            before = self._expand(definition, placements, located[result])
         lowering = Lowering(lambda value: located.get(value) or self._memory.locate(value))
         stores, _ = self._lower(space.index, lowering.at(result, space.index))
-        return (*before, nest_over(space, indexing.natural_order(self.anchor, result.rank), stores))
+        return (nest_over(space, indexing.natural_order(self.anchor, result.rank), stores),)
 
     @functools.cached_property
     def key(self) -> str:
         return fingerprint((self._space.index, self.anchor, self._described_operands(), self._stores), self._hints)
+
+
+class AttentionRegion(AnchoredRegion):
+    """An Attention, with the nodes that are computed in its scores and those of its epilogue."""
+
+    scores: Scores
+
+    def __init__(
+        self,
+        chain: Sequence[Node],
+        operands: Sequence[Operand],
+        placement: Placement,
+        memory: Memory,
+        hints: Mapping[Symbol, int],
+    ) -> None:
+        self.scores, nodes = lower_scores(chain[0], memory.locate)
+        super().__init__(chain, operands, placement, memory, hints, nodes)
+
+    @property
+    def reads(self) -> frozenset[Buffer]:
+        return super().reads.union(x.buffer for x in scalars.walk([self.scores.element]) if isinstance(x, Load))
+
+    @functools.cached_property
+    def nests(self) -> tuple[Nest, ...]:
+        q, k, v = (x.placement for x in self.operands)
+        before, result = plain_attention(self.scores, q, k, v, self._space.index)
+        return (*before, nest_over(self._space, range(4), self._lower(self._space.index, result)[0]))
+
+    @functools.cached_property
+    def key(self) -> str:
+        return fingerprint((self._space.index, self.scores, self._described_operands(), self._stores), self._hints)

@@ -23,7 +23,7 @@ from stoker.optimize.fusion import fuse, written_order
 from stoker.optimize.indexing import Space
 from stoker.optimize.lowering import Lowering
 from stoker.optimize.memory import Memory, laid_out, row_major
-from stoker.optimize.regions import AnchoredRegion, NestRegion, RowRegion, nest_over
+from stoker.optimize.regions import AnchoredRegion, AttentionRegion, NestRegion, RowRegion, nest_over
 from stoker.optimize.widths import Widths
 
 
@@ -53,11 +53,7 @@ def schedule(model: Model, hints: Mapping[Symbol, int], widths: Widths) -> Progr
 def recipe_nests(weight: Buffer) -> list[Nest]:
     """The nests that fill a weight from the constants in the engine file."""
     assert weight.recipe is not None
-    return _plain_nests(weight.recipe, Memory(at_load=True), whole(weight), {})
-
-
-def _plain_nests(graph: Graph, memory: Memory, result: Placement, hints: Mapping[Symbol, int]) -> list[Nest]:
-    steps = _Scheduler(graph, memory, hints, Widths()).run([result])
+    steps = _Scheduler(weight.recipe, Memory(at_load=True), {}, Widths()).run([whole(weight)])
     return [nest for step in steps if isinstance(step, Region) for nest in step.nests]
 
 
@@ -151,9 +147,6 @@ class _Scheduler:
     def _operand(self, anchor: Node, number: int) -> Operand:
         value, primitive = anchor.inputs[number], anchor.primitive
         placement = None if value.array is not None else self.memory.locate_view(value)
-        if isinstance(primitive, p.Attention) and number == 3:
-            placement = self.memory.locate_view(value) or self._dense(value)
-            return regions.operand(value, placement.buffer.dtype, placement, self.memory)
         dtype = self.widths.multiplied(anchor, value)
         fits = placement is not None and (
             (layout.suits(primitive, number, placement) and placement.buffer.dtype == dtype)
@@ -192,15 +185,10 @@ class _Scheduler:
 
     def _anchored(self, chain: Sequence[Node]) -> Region:
         anchor, value = chain[0], chain[-1].output
-        operands = [self._operand(anchor, number) for number in range(len(anchor.inputs))]
+        operands = [self._operand(anchor, number) for number in range(len(anchor.inputs[:3]))]
         placement = self._place(value, written_order(chain))
-
-        def expand(definition: Graph, inputs: Sequence[Placement], result: Placement) -> list[Nest]:
-            memory = Memory()
-            memory.placements.update(zip(definition.inputs, inputs, strict=True))
-            return _plain_nests(definition, memory, result, self.hints)
-
-        region = AnchoredRegion(chain, operands, placement, self.memory, self.hints, expand)
+        kind = AttentionRegion if isinstance(anchor.primitive, p.Attention) else AnchoredRegion
+        region = kind(chain, operands, placement, self.memory, self.hints)
         region.precision = self.widths.rounded_to(anchor)
         return region
 

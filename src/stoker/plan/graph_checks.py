@@ -103,9 +103,10 @@ def _promises(node: Node) -> Iterator[Size]:
             yield int({len(each) + 2 for each in (strides, dilations, before, after)} == set(map(len, shapes)))
             yield _same((shapes[0][1], shapes[1][0] % groups), (shapes[1][1] * groups, 0))
         case p.Attention():
-            q, k, v, *bias = shapes
-            yield _same((*k, *v[:3]), (*q[:2], k[2], q[3], *k[:3])) * (len(q) == len(v) == 4)
-            yield from (_broadcasts(shape, (*q[:3], k[2])) for shape in bias)
+            q, k, v, *terms = shapes
+            yield _same((*k, *v[:3]), (q[0], k[1], k[2], q[3], *k[:3])) * (len(q) == len(v) == 4)
+            yield sizes.either(equal(q[1], 0), less_equal(1, k[1]) * equal(q[1] % sizes.maximum(k[1], 1), 0))
+            yield from (_broadcasts(shape, (*q[:3], k[2])) for shape in terms)
         case p.ReadSizes(symbols):
             yield equal(sizes.product(shapes[0]), len(symbols)) * (dtypes == [INT64])
         case p.If(condition, then, otherwise, types, symbols):

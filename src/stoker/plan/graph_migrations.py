@@ -22,7 +22,13 @@ def _nodes(graph: Json) -> Iterator[Json]:
                 yield from _nodes(field)
 
 
-_NODES_OF_VERSION_1: dict[str, Callable[[Json], None]] = {}
+def _attention_with_a_bias(node: Json) -> None:
+    node["fields"]["mods"] = [{"op": "add", "place": 0} for _ in node["inputs"][3:]]
+
+
+_NODES_OF_VERSION_1: dict[str, Callable[[Json], None]] = {
+    "Attention": _attention_with_a_bias,
+}
 """By the name that a primitive had, a function that edits its node in place."""
 
 

@@ -11,10 +11,11 @@ import numpy as np
 from stoker.ir import primitives as p
 from stoker.ir import sizes
 from stoker.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT64, FLOATS, INT64, INTEGERS, Array, DType, working_dtype
-from stoker.ir.evaluate import evaluate, evaluate_primitive, evaluate_size
+from stoker.ir.evaluate import attention_weights, evaluate, evaluate_primitive, evaluate_size
 from stoker.ir.operations import OPERATIONS, compute, identity_of
 from stoker.ir.sizes import Size, Symbol
 from stoker.loops import scalars
+from stoker.loops.attention import Scores
 from stoker.loops.buffers import Buffer, Placement
 from stoker.loops.hints import count_hint, size_hint
 from stoker.loops.nests import Store, parts_of
@@ -23,6 +24,7 @@ from stoker.loops.scalars import Accumulator, Apply, Checked, Literal, Load, Loo
 
 _PATTERN_LENGTH = 1_000_003  # A prime, so that no stride of a tensor lines up with its repeats.
 _MOST_CHECKED_STEPS = 1 << 17
+_MOST_CHECKED_HEADS, _MOST_CHECKED_QUERIES = 6, 48
 _TOLERANCES = {FLOAT16: 1e-2, BFLOAT16: 4e-2}
 _STEPPING = frozenset({"round", "floor", "ceil", "lt", "le", "eq", "ne"})
 
@@ -83,6 +85,9 @@ class _Interpreter:
             return self._axes[symbol] if symbol in self._axes else self._contents.hints[symbol]
 
         return evaluate_size(size, value_of)
+
+    def give(self, scalar: Scalar, values: Array) -> None:
+        self._known[scalar] = values.astype(scalar.dtype)
 
     def scalar(self, scalar: Scalar) -> Array:
         if scalar not in self._known:
@@ -159,13 +164,17 @@ def expect(regions: Sequence[Region], contents: Contents) -> Expected:
 
 def _leading_sample(regions: Sequence[Region], hints: Mapping[Symbol, int]) -> Array | None:
     """A few places along the first axis, where computing all of a large anchor in NumPy would slow the build."""
-    kinds = (p.Conv, p.Attention, p.MatMul) if len(regions) == 1 else (p.Conv,)
+    kinds = (p.Conv, p.MatMul) if len(regions) == 1 else (p.Conv,)
     is_plain = all(region.result.shape == region.shape for region in regions[:-1])
     if not is_plain or not all(isinstance(region.anchor, kinds) for region in regions):
         return None
     length, *rest = (size_hint(extent, hints) for extent in regions[-1].shape)
     count = max(_MOST_CHECKED_STEPS // max(math.prod(rest), 1), 2)
-    return np.linspace(0, length - 1, count).round().astype(INT64) if count < length else None
+    return _spread(length, count) if count < length else None
+
+
+def _spread(length: int, most: int) -> Array:
+    return np.linspace(0, length - 1, min(most, length)).round().astype(INT64)
 
 
 def _sampled(region: Region, operands: Sequence[Array], sample: Array) -> list[Array]:
@@ -185,6 +194,8 @@ def _is_stepping(part: Apply) -> bool:
 def _written(
     region: Region, contents: Contents, most: int | None, sample: Array | None
 ) -> tuple[Array, Array, Sequence[Store]]:
+    if region.scores is not None:
+        return _attended(region, region.scores, contents)
     hints, product = contents.hints, None
     if region.anchor is None:
         (nest,) = region.nests
@@ -215,3 +226,31 @@ def _written(
     store = stores[-1]
     offsets, values, _ = np.broadcast_arrays(interpreter.size(store.offset), interpreter.scalar(store.value), points)
     return offsets, values, stores
+
+
+def _attended(region: Region, scores: Scores, contents: Contents) -> tuple[Array, Array, Sequence[Store]]:
+    """What an attention writes for a few queries of a few heads, since all scores may not even fit in memory."""
+    images, heads, queries, keys = (size_hint(scalars.extent_of(axis), contents.hints) for axis in scores.axes)
+    for part in scalars.walk([scores.band.stop] if scores.band else []):
+        if isinstance(part, Load) and part.dtype in INTEGERS and part.buffer.recipe is None:
+            contents[part.buffer][:] = keys  # With noise for a length, nearly all keys would be skipped.
+    image, head = np.divmod(_spread(images * heads, _MOST_CHECKED_HEADS), heads)
+    query, shared = _spread(queries, _MOST_CHECKED_QUERIES), head // size_hint(scores.group, contents.hints)
+    q, k, v = (contents.tensor(operand.placement) for operand in region.operands)
+    q, k, v = (
+        x.astype(np.float64) for x in (q[image[:, None], head[:, None], query], k[image, shared], v[image, shared])
+    )
+    rows = dict(zip(scores.axes, (image[:, None, None], head[:, None, None], query[:, None]), strict=False))
+    products = q @ k.swapaxes(1, 2) * scores.attention.scale
+    interpreter = _Interpreter(contents, {**rows, scores.axes[3]: np.arange(keys)})
+    interpreter.give(scores.product, products)
+    with np.errstate(all="ignore"):
+        modified = np.broadcast_to(interpreter.scalar(scores.element), products.shape)
+        results = attention_weights(scores.attention, modified) @ v
+    column = sizes.new_axis(region.shape[3])
+    index = tuple(axis.size for axis in (*scores.axes[:3], column))
+    stores = region.epilogue(index)
+    interpreter = _Interpreter(contents, {**rows, column: np.arange(v.shape[2])})
+    interpreter.give(Accumulator(region.accumulator_dtype, index), results)
+    offsets, values = np.broadcast_arrays(interpreter.size(stores[-1].offset), interpreter.scalar(stores[-1].value))
+    return offsets.reshape(-1), values.reshape(-1), stores

@@ -2,7 +2,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from stoker.ir.primitives import Attention
+from stoker.ir.primitives import Attention, ScoreMod
 from stoker.ir.sizes import Symbol
 from stoker.ir.trace import emit
 from tests.support.templates import SHAPES, Problem
@@ -13,7 +13,7 @@ Q, K = Symbol("queries"), Symbol("keys")
 
 def attention(depth, width, bias=None, *, zero_masked_rows=False, dtype=F32, machine=SHAPES["machine"]):
     shapes = [(2, 3, Q.size, depth), (2, 3, K.size, depth), (2, 3, K.size, width), *([bias] if bias else [])]
-    primitive = Attention(depth**-0.5, zero_masked_rows)
+    primitive = Attention(depth**-0.5, zero_masked_rows, (ScoreMod("add"),) if bias else ())
     return Problem(lambda *x: emit(primitive, *x), [(shape, dtype) for shape in shapes], {Q: 64, K: 64}, machine)
 
 

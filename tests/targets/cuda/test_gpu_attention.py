@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from stoker.ir.primitives import Attention
+from stoker.ir.primitives import Attention, ScoreMod
 from stoker.ir.sizes import Symbol
 from stoker.ir.trace import emit
 from tests.support.gpu_templates import Problem
@@ -11,7 +11,7 @@ pytestmark = pytest.mark.usefixtures("cuda")
 
 
 def attention(scale=0.3, zero_masked_rows=False):
-    return lambda *operands: emit(Attention(scale, zero_masked_rows), *operands)
+    return lambda *x: emit(Attention(scale, zero_masked_rows, (ScoreMod("add"),) * len(x[3:])), *x)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
@@ -19,6 +19,18 @@ def attention(scale=0.3, zero_masked_rows=False):
 def test_tails(queries, keys, depth, width, precision):
     shapes = (1, 2, queries, depth), (1, 2, keys, depth), (1, 2, keys, width)
     Problem(attention(), *shapes, precision=precision).check("", "any size")
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize(("depth", "width"), [(40, 80), (384, 300), (530, 20)])
+def test_any_size_of_head(depth, width, precision):
+    shapes = (1, 1, 5, depth), (1, 1, 20, depth), (1, 1, 20, width)
+    Problem(attention(depth**-0.5), *shapes, precision=precision).check("")
+
+
+def test_a_size_of_head_that_is_not_known():
+    size = Symbol("size", 1)
+    Problem(attention(0.1), *[(1, 1, 5, size)] * 3, hints={size: 16}).check("", at=[{size: 270}])
 
 
 def test_a_negative_scale():

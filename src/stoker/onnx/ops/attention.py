@@ -11,7 +11,7 @@ from stoker.errors import ModelError
 from stoker.ir import functions, shaping, sizes
 from stoker.ir.dtypes import BOOL, INT64, DType
 from stoker.ir.graph import Operand, Value
-from stoker.ir.primitives import Attention
+from stoker.ir.primitives import Attention, ScoreMod
 from stoker.ir.sizes import Size
 from stoker.ir.trace import emit
 from stoker.onnx.ops.numerics import widen
@@ -36,11 +36,15 @@ def after_past(past: Value | None, x: Value) -> Value:
     return x if past is None else shaping.concat([past, x], 2)
 
 
-def _for_each_head(x: Value, q: Value) -> Value:
+def _grouped(x: Value, q: Value) -> Value:
     """Keys or values, of which each head may serve several neighbouring heads of queries."""
     batch, heads = q.shape[:2]
     shaping.require(sizes.equal(heads % x.shape[1], 0), "{} heads of queries cannot share {}", heads, x.shape[1])
-    x = shaping.with_shape(x, (batch, *x.shape[1:]))
+    return shaping.with_shape(x, (batch, *x.shape[1:]))
+
+
+def _for_each_head(x: Value, q: Value) -> Value:
+    x, heads = _grouped(x, q), q.shape[1]
     return x if heads == x.shape[1] else shaping.remap_axis(x, 1, heads, lambda head: head // (heads // x.shape[1]))
 
 
@@ -54,21 +58,36 @@ def _scaled(q: Value, scale: float | None) -> tuple[Value, float]:
     return q / functions.sqrt(functions.as_value(size, q.dtype)), 1.0
 
 
-def attend(q: Value, k: Value, v: Value, bias: Value | None, scale: float | None) -> Value:
-    """Attention on tensors whose heads are split. A query that may see no key gives zeros."""
-    k = shaping.with_shape(_for_each_head(k, q), (*q.shape[:2], k.shape[2], q.shape[3]))
-    v = shaping.with_shape(_for_each_head(functions.cast(v, q.dtype), q), (*k.shape[:3], v.shape[3]))
-    biases = [] if bias is None else [shaping.stretch(shaping.with_rank(bias, 4), (*q.shape[:3], k.shape[2]))]
+def attend(
+    q: Value,
+    k: Value,
+    v: Value,
+    bias: Value | None,
+    scale: float | None,
+    allowed: Sequence[Value] = (),
+    softcap: float = 0.0,
+) -> Value:
+    """Attention on tensors whose heads are split. A query that may see no key gives zeros.
+
+    A query sees a key where all of `allowed` hold. Any other key's score is replaced, so its size does not matter.
+    """
+    k = shaping.with_shape(_grouped(k, q), (q.shape[0], *k.shape[1:3], q.shape[3]))
+    v = shaping.with_shape(functions.cast(v, q.dtype), (*k.shape[:3], v.shape[3]))
     q, scale = _scaled(q, scale)
-    return emit(Attention(scale, zero_masked_rows=bias is not None), q, k, v, *biases)
-
-
-def masked(bias: Value | None, allowed: Sequence[Value], dtype: DType) -> Value | None:
-    """The bias, with minus infinity wherever one of the conditions is false."""
-    if not allowed:
-        return bias
-    visible = functions.as_value(0, dtype) if bias is None else bias
-    return functions.where(functools.reduce(operator.and_, allowed), visible, -math.inf)
+    mods: list[ScoreMod] = []
+    terms: list[Value] = []
+    if softcap > 0:
+        scale /= softcap
+        mods += [ScoreMod("tanh"), ScoreMod("mul")]
+        terms.append(functions.as_value(softcap, widen(q).dtype))
+    if bias is not None:
+        mods.append(ScoreMod("add"))
+        terms.append(bias)
+    if allowed:
+        mods.append(ScoreMod("where", 1))
+        terms += [functools.reduce(operator.and_, allowed), functions.as_value(-math.inf, q.dtype)]
+    attention = Attention(scale, zero_masked_rows=bias is not None or bool(allowed), mods=tuple(mods))
+    return emit(attention, q, k, v, *(shaping.stretch(term, (*q.shape[:3], k.shape[2])) for term in terms))
 
 
 def distance_ahead(queries: Size, keys: Size, offset: Operand) -> Value:
@@ -77,16 +96,24 @@ def distance_ahead(queries: Size, keys: Size, offset: Operand) -> Value:
 
 
 def _stages(
-    q: Value, k: Value, bias: Value | None, scale: float | None, softcap: float, precision: DType
+    q: Value,
+    k: Value,
+    bias: Value | None,
+    scale: float | None,
+    allowed: Sequence[Value],
+    softcap: float,
+    precision: DType,
 ) -> list[Value]:
     """The scores as they are, capped, biased, and as probabilities."""
     q, scale = _scaled(q, scale)
     scores = functions.matmul(q, shaping.swap_last_axes(_for_each_head(k, q))) * scale
     capped = functions.tanh(scores / softcap) * softcap if softcap > 0 else scores
     biased = capped if bias is None else capped + shaping.stretch(bias, scores.shape)
+    for condition in allowed:
+        biased = functions.where(shaping.stretch(condition, scores.shape), biased, -math.inf)
     weights = functions.softmax(functions.cast(biased, precision), [3])
-    if bias is not None:
-        weights = functions.where(functions.equal(functions.reduce("max", bias, [-1]), -math.inf), 0, weights)
+    if bias is not None or allowed:
+        weights = functions.where(functions.equal(functions.reduce("max", biased, [3]), -math.inf), 0, weights)
     # ONNX's own tests have the cap in the first stage too.
     return [capped, capped, biased, functions.cast(weights, q.dtype)]
 
@@ -133,13 +160,12 @@ def attention(
         allowed.append(distance_ahead(queries, keys, offset) <= (0 if is_causal else right_window_size))
     if left_window_size >= 0:
         allowed.append(distance_ahead(queries, keys, offset) >= -left_window_size)
-    bias = masked(bias, allowed, q.dtype)
     precision = dtype_of(softmax_precision) if softmax_precision else q.dtype
-    if softcap > 0 or output_count > 3 or precision.itemsize > widen(q).dtype.itemsize:
-        stages = _stages(q, k, bias, scale, softcap, precision)
+    if output_count > 3 or precision.itemsize > widen(q).dtype.itemsize:
+        stages = _stages(q, k, bias, scale, allowed, softcap, precision)
         y = functions.matmul(stages[-1], functions.cast(_for_each_head(v, q), q.dtype))
         return [join_heads(y) if is_joined else y, k, v, stages[qk_matmul_output_mode]]
-    y = attend(q, k, v, bias, scale)
+    y = attend(q, k, v, bias, scale, allowed, softcap)
     return [join_heads(y) if is_joined else y, k, v]
 
 

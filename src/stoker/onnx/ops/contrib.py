@@ -12,7 +12,7 @@ from stoker.ir.dtypes import INT32, INT64
 from stoker.ir.graph import Value
 from stoker.ir.sizes import Size
 from stoker.onnx.ops import activations, convolution, linear, normalization
-from stoker.onnx.ops.attention import after_past, attend, distance_ahead, join_heads, masked, split_heads
+from stoker.onnx.ops.attention import after_past, attend, distance_ahead, join_heads, split_heads
 from stoker.onnx.ops.numerics import reduce_away
 from stoker.onnx.registry import default_values, find_operator, onnx_op
 
@@ -161,7 +161,7 @@ def _attend_with_padding(
         counts = _unpadded(mask, q.shape[0], k.shape[2])
         bias = _plus(functions.where(counts, functions.as_value(0, q.dtype), mask_filter_value), bias)
     causal = [distance_ahead(q.shape[2], k.shape[2], past) <= 0] if unidirectional and q.shape[2] != 1 else []
-    return join_heads(attend(q, k, v, masked(bias, causal, q.dtype), scale or None))
+    return join_heads(attend(q, k, v, bias, scale or None, causal))
 
 
 def _parts(x: Value, widths: Sequence[Size]) -> list[Value]:

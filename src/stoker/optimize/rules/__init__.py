@@ -17,7 +17,7 @@ def simplify(graph: Graph, *, has_float8: bool = False) -> Graph:
         products = [integers.multiply_bytes, *[integers.multiply_float8] * has_float8]
         graph = rewrite(graph, (weights.fold_pad_into_conv, *products), fold=False)
     # Attention goes before the weights, because it applies a scale for free and a weight would have to be copied.
-    graph = rewrite(graph, (*identities.RULES, attention.form_attention))
+    graph = rewrite(graph, (*identities.RULES, *attention.RULES))
     graph = rewrite(graph, (*identities.RULES, weights.fold_scale_into_weights, weights.fold_pad_into_conv))
     # A query that is narrowed to one token is no longer a sibling of its keys and values.
     graph = merge_siblings(compute_only_what_is_read(graph))

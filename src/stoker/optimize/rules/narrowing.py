@@ -48,7 +48,7 @@ def _source_axis(node: Node, number: int, axis: int) -> int | None:
     if isinstance(node.primitive, p.MatMul):
         is_own = axis != rank - 1 - number
     elif isinstance(node.primitive, p.Attention):
-        is_own = axis < 2 or number in (0, 3)
+        is_own = axis < 2 or number not in (1, 2)
     return axis if is_own and operand.rank and operand.shape[axis] != 1 else None
 
 
@@ -59,7 +59,7 @@ def _can_narrow(node: Node, axis: int) -> bool:
         case p.Reduce(_, axes) | p.Softmax(axes):
             return axis not in axes
         case p.Attention():
-            return axis < 3
+            return axis in (0, 2) or (axis == 1 and node.inputs[0].shape[1] == node.inputs[1].shape[1])
         case p.Reshape():
             return _source_axis(node, 0, axis) is not None
     return False

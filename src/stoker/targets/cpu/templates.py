@@ -26,8 +26,8 @@ def candidates(region: Region, setting: Setting) -> Iterator[Candidate]:
     match region.anchor:
         case MatMul():
             yield from matmul_candidates(region, setting)
-        case Attention() as attention:
-            yield from attention_candidates(region, attention, setting)
+        case Attention() if region.scores:
+            yield from attention_candidates(region, region.scores, setting)
         case Conv() as conv if (window := sizes.static(region.operands[1].shape[2:])) is not None:
             if is_depthwise(region, conv, window):
                 yield from depthwise_candidates(region, conv, window, setting)

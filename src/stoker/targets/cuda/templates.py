@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from stoker.ir.dtypes import FLOATS
 from stoker.ir.primitives import Attention, Conv, MatMul
 from stoker.loops.kernels import Candidate
 from stoker.loops.regions import Region
-from stoker.targets.cuda.attention.flash import attention_candidates, suits_template
+from stoker.targets.cuda.attention.search import attention_candidates
 from stoker.targets.cuda.gemm.arithmetic import Arithmetic, arithmetic_for
 from stoker.targets.cuda.gemm.depthwise import depthwise_candidates, is_depthwise
 from stoker.targets.cuda.gemm.operands import Gemm, conv_gemms, matmul_gemm
@@ -49,8 +48,8 @@ def _candidates(region: Region, arithmetic: Arithmetic | None, setting: Setting)
         for gemm in gemms:
             yield from gemm_candidates(gemm, setting)
         yield any_size(gemms[0], setting)
-    elif arithmetic and arithmetic.left in FLOATS and suits_template(region):
-        yield from attention_candidates(region, arithmetic, setting)
+    elif arithmetic and region.scores and len({x.dtype for x in region.operands}) == 1:
+        yield from attention_candidates(region, region.scores, arithmetic, setting)
     else:
         yield from nest_candidates(region.nests, setting.hints, setting.gpu)
 

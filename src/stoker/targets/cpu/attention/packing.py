@@ -56,8 +56,8 @@ def _transposed(f: Function, vectors: Sequence[Value]) -> list[Value]:
 def pack_keys(scope: Scope, keys: Head, tile: Tile, packed: Scratch) -> None:
     f, lanes, words = scope.f, tile.lanes, keys.length // tile.arithmetic.group
     load = keys.floats if tile.arithmetic.group == 1 else keys.pairs
-    target, count = address(scope, packed.buffer, packed.offset), scope.writer.argument(keys.rows)
-    with f.loop(0, scope.writer.argument(sizes.round_up(keys.rows, tile.width)), lanes) as key:
+    target, count = address(scope, packed.buffer, packed.offset), scope.size(keys.rows)
+    with f.loop(0, scope.size(sizes.round_up(keys.rows, tile.width)), lanes) as key:
         column = target.at(key // tile.width * tile.width * words + key % tile.width, F32)
         rows = [f.minimum(key + lane, count - 1) for lane in range(lanes)]
 
@@ -75,7 +75,7 @@ def pack_keys(scope: Scope, keys: Head, tile: Tile, packed: Scratch) -> None:
 
 def pack_values(scope: Scope, values: Head, tile: Tile, packed: Scratch) -> None:
     f, group, is_whole = scope.f, tile.arithmetic.group, values.length % tile.width == 0
-    count, words = (scope.writer.argument(n) for n in (values.rows, sizes.ceil_div(values.rows, group)))
+    count, words = (scope.size(n) for n in (values.rows, sizes.ceil_div(values.rows, group)))
     target = address(scope, packed.buffer, packed.offset)
     with f.loop(0, words) as word, f.loop(0, math.ceil(values.length / tile.width)) as panel:
         for start in range(0, tile.width, tile.lanes):

@@ -1,39 +1,41 @@
-"""Attention as one kernel. A block takes some queries through all the keys, and keeps a running softmax."""
+"""Flash attention. A block takes a tile of queries through the keys in their `Band`, with an online softmax."""
 
 from __future__ import annotations
 
-import functools
-import itertools
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from stoker.ir import sizes
-from stoker.ir.dtypes import FLOAT32, HALVES
-from stoker.ir.primitives import Attention
+from stoker.ir.dtypes import FLOAT32
 from stoker.ir.sizes import Size, Symbol
 from stoker.loops import scalars
-from stoker.loops.buffers import Storage
-from stoker.loops.kernels import Candidate, Guard, Launch
+from stoker.loops.attention import Scores
+from stoker.loops.bands import Band
+from stoker.loops.kernels import Guard, Launch
 from stoker.loops.regions import Operand, Region
+from stoker.loops.scalars import Load, Scalar, extent_of
 from stoker.targets.cuda.blocks import lanes, program_index
 from stoker.targets.cuda.gemm.arithmetic import Arithmetic
-from stoker.targets.cuda.gemm.operands import GemmOperand, axes_over
+from stoker.targets.cuda.gemm.operands import GemmOperand
 from stoker.targets.cuda.gemm.scheduler import along, block_of
-from stoker.targets.cuda.guards import fast_guard
 from stoker.targets.cuda.operations import approximable_parts, type_name
 from stoker.targets.cuda.scope import Scope
-from stoker.targets.cuda.setting import SUPPORT, Setting, element_of, last_resort
+from stoker.targets.cuda.setting import Setting, element_of
 from stoker.targets.cuda.source import Term
 from stoker.targets.cuda.tiling import power_of_two
 
-_WIDEST_HEAD = 256
-_LEAST = 16
-_WORTH_TUNING = 1 << 20
+LEAST = 16
+"""The least extent of a `tl.dot`."""
+_MOST_COLUMNS = 256
+"""So many of a head's results fit in registers. A wider head is split among blocks, which all compute its scores."""
+_MOST_QUERY_BYTES = 1024
+"""A query of this size stays in shared memory. A longer one is read again for each tile of keys, a chunk at a time."""
+_CHUNK = 64
 
 
 @dataclass(frozen=True)
-class _Tile:
+class Tile:
     queries: int
     keys: int
     warps: int
@@ -43,138 +45,228 @@ class _Tile:
         return f"attention {self.queries}x{self.keys} w{self.warps} s{self.stages}"
 
 
-def _width(extent: Size) -> int:
-    return max(power_of_two(sizes.bounds(extent)[1], _WIDEST_HEAD), _LEAST)
+def _pieces(extent: Size, most: int) -> list[int]:
+    """One or two powers of two that cover a head, such as 64 and 16 for 80, or else `most` of it."""
+    length = sizes.bounds(extent)[1]
+    whole = max(power_of_two(length, most), LEAST)
+    rest = max(power_of_two(length - whole // 2, most), LEAST)
+    return [whole // 2, rest] if rest < whole // 2 else [whole]
 
 
-def suits_template(region: Region) -> bool:
-    q, k, v = region.operands[:3]
-    is_narrow = all(sizes.at_most(x.shape[3], _WIDEST_HEAD) for x in (q, v))
-    return is_narrow and q.dtype == k.dtype == v.dtype
+def operand_bytes(arithmetic: Arithmetic) -> int:
+    """Of an element on its way into a product."""
+    return arithmetic.itemsize if arithmetic.on_tensor_cores else FLOAT32.itemsize
+
+
+def depth_pieces(depth: Size, arithmetic: Arithmetic) -> list[int]:
+    most = _MOST_QUERY_BYTES // operand_bytes(arithmetic)
+    return _pieces(depth, most) if sizes.at_most(depth, most) else [_CHUNK]
+
+
+def column_pieces(columns: Size) -> list[int]:
+    return _pieces(columns, _MOST_COLUMNS)
+
+
+def flash_attention(
+    region: Region, scores: Scores, arithmetic: Arithmetic, tile: Tile, setting: Setting, guard: Guard | None
+) -> list[Launch]:
+    return [_Kernel(region, scores, arithmetic, tile, setting, guard).launch()]
 
 
 class _Kernel:
     def __init__(
-        self, region: Region, arithmetic: Arithmetic, tile: _Tile, setting: Setting, guard: Guard | None
+        self, region: Region, scores: Scores, arithmetic: Arithmetic, tile: Tile, setting: Setting, guard: Guard | None
     ) -> None:
-        assert isinstance(region.anchor, Attention)
-        self._region, self._attention, self._arithmetic, self._tile = region, region.anchor, arithmetic, tile
+        self._region, self._scores, self._arithmetic, self._tile = region, scores, arithmetic, tile
         self._writer = setting.writer("attention", guard)
-        self._writer.use(SUPPORT, "soften")
-        self._q, self._k, self._v, *self._bias = region.operands
-        (self._batch, self._head, self._query, self._column), self._index = axes_over(region.shape)
-        self._term, self._key = sizes.new_axis(self._q.shape[3]), sizes.new_axis(self._k.shape[2])
+        self._writer.use("stoker.targets.cuda.device.attention", "online_softmax")
+        self._q, self._k, self._v = region.operands
+        self._batch, self._head, self._query, self._key = scores.axes
+        self._term, self._column = sizes.new_axis(self._q.shape[3]), sizes.new_axis(region.shape[3])
+        self._depths, self._widths = depth_pieces(self._q.shape[3], arithmetic), column_pieces(region.shape[3])
+        self._holds_queries = sizes.at_most(self._q.shape[3], sum(self._depths))
+        self._queries: list[str] = []
+        self._first_column: str | None = None
 
     def launch(self) -> Launch:
         tile, scope, (images, heads, queries, columns) = self._tile, self._writer.body, self._region.shape
-        counts = images, heads, sizes.ceil_div(queries, tile.queries)
-        batch, head, group = program_index(scope, counts)
+        counts = [images, heads, sizes.ceil_div(queries, tile.queries)]
+        if not sizes.at_most(columns, sum(self._widths)):
+            counts.append(sizes.ceil_div(columns, sum(self._widths)))
+        batch, head, group, *part = program_index(scope, counts)
+        if part:
+            self._first_column = scope.block.value(f"{part[0]} * {sum(self._widths)}")
+        if self._scores.band:
+            # Under a causal mask the last queries take longest, so they start first.
+            group = scope.block.value(f"{scope.size(counts[2] - 1)} - {group}")
         scope = along(along(scope, self._batch, batch, 1), self._head, head, 1)
-        scope = along(
-            scope, self._query, f"{group} * {tile.queries} + {lanes(scope, tile.queries, 0, 2)}", tile.queries
-        )
+        rows = f"{group} * {tile.queries} + {lanes(scope, tile.queries, 0, 2)}"
+        scope = along(scope, self._query, rows, tile.queries)
         self._writer.wait()
-        q = self._block(scope, self._q, self._query, tile.queries, self._term)
-        scope.block.line(f"largest = tl.full(({tile.queries},), -float('inf'), tl.float32)")
-        scope.block.line(f"total = tl.zeros(({tile.queries},), tl.float32)")
-        scope.block.line(f"result = {self._arithmetic.zeros(tile.queries, _width(columns))}")
-
-        keys = self._k.shape[2]
-        # Where the number of keys is known, only a last, narrower step needs a mask.
-        looped = keys - keys % tile.keys if isinstance(keys, int) else keys
-        if looped != 0:
-            loop = scope.nested(f"for first in range(0, {scope.size(looped)}, {tile.keys}):")
-            self._step(loop, q, "first", tile.keys, 1 if isinstance(keys, int) else tile.keys)
-        if isinstance(rest := keys - looped, int) and rest:
-            width = max(power_of_two(rest, tile.keys), _LEAST)
-            self._step(scope, q, str(looped), width, 1 if width == rest else None)
-
-        if self._attention.zero_masked_rows:
-            scope.block.line("result = tl.where(total[:, None] > 0, result, 0.0)")
-            scope.block.line("total = tl.where(total > 0, total, 1.0)")
-        elif not sizes.at_most(1, keys):
-            scope.block.line(f"total += {scope.size(sizes.equal(keys, 0))}")
-        scope = along(scope, self._column, lanes(scope, _width(columns), 1, 2), self._step_of(columns))
-        stores = self._region.epilogue(self._index)
-        result = scope.block.value("result * (1.0 / total)[:, None]")
-        scope.approximable, scope.accumulator = (
-            approximable_parts(stores),
-            Term(result, frozenset({self._query, self._column})),
-        )
-        scope.store_all(stores)
+        if self._holds_queries:
+            self._queries = self._query_blocks(scope, None)
+        scope.block.line(f"row_max = tl.full(({tile.queries},), -float('inf'), tl.float32)")
+        scope.block.line(f"row_sum = tl.zeros(({tile.queries},), tl.float32)")
+        for number, width in enumerate(self._widths):
+            scope.block.line(f"result{number} = {self._arithmetic.zeros(tile.queries, width)}")
+        if self._scores.band:
+            self._visit_band(scope, self._scores.band)
+        else:
+            self._visit_all(scope)
+        self._finish(scope)
         return self._writer.launch((sizes.product(counts),), warps=tile.warps, stages=tile.stages)
 
-    @staticmethod
-    def _step_of(extent: Size) -> int | None:
-        return 1 if extent == _width(extent) else None
+    # The main loops
 
-    def _block(self, scope: Scope, x: Operand, row: Symbol, rows: int, column: Symbol) -> str:
-        width = _width(x.shape[3])
-        scope = along(scope, column, lanes(scope, width, 1, 2), self._step_of(x.shape[3]))
-        element = element_of(x, (*self._index[:2], row.size, column.size))
-        return scope.block.value(self._arithmetic.rounded(block_of(scope, GemmOperand(element, column), rows, width)))
+    def _visit_all(self, scope: Scope) -> None:
+        keys, width, score = extent_of(self._key), self._tile.keys, self._scores.element
+        is_plain = self._is_plain(score)
+        # Where the number of keys is known, only a last, narrower step needs a mask.
+        looped = keys - keys % width if isinstance(keys, int) else keys
+        if looped != 0:
+            loop = scope.nested(f"for first in range(0, {scope.size(looped)}, {width}):")
+            self._step(loop, "first", width, 1 if isinstance(keys, int) else width, score, is_plain)
+        if isinstance(rest := keys - looped, int) and rest:
+            width = max(power_of_two(rest, width), LEAST)
+            self._step(scope, str(looped), width, 1 if width == rest else None, score, is_plain)
 
-    def _step(self, scope: Scope, q: str, first: str, width: int, step: int | None) -> None:
-        arithmetic, block, scale = self._arithmetic, scope.block, self._attention.scale
+    def _visit_band(self, scope: Scope, band: Band) -> None:
+        """First the tiles that lie inside every row's band, then those that its edges cross, and rarely the others."""
+        width, value, score = self._tile.keys, scope.block.value, self._scores.element
+        length = self._over_rows(scope, band.stop, "max")
+        stop = value(f"({length} + {width - 1}) // {width}")
+        start = value(f"tl.minimum({self._over_rows(scope, band.first, 'min')} // {width}, {stop})")
+        inner_start = value(
+            f"tl.minimum(({self._over_rows(scope, band.first, 'max')} + {width - 1}) // {width}, {stop})"
+        )
+        inner_stop = value(f"tl.maximum({self._over_rows(scope, band.stop, 'min')} // {width}, {inner_start})")
+
+        loop = scope.nested(f"for first in range({inner_start} * {width}, {inner_stop} * {width}, {width}):")
+        self._step(loop, f"tl.multiple_of(first, {width})", width, 1, band.inside, self._is_plain(band.inside))
+        if self._is_plain(band.inside):
+            scope.block.line(f"row_max *= {self._scores.attention.scale!r}")
+
+        loop, first = self._around(scope, start, inner_start, inner_stop, stop)
+        is_wanted: Size = 1
+        if band.always_hides and any(isinstance(part, Load) for part in scalars.walk([band.stop])):
+            # Beyond a run-time length the memory may hold anything, and even a weight of zero would pass a NaN on.
+            loop.bind(limit := Symbol("length"), length, in_range=True)
+            is_wanted = sizes.less(self._key.size, limit.size)
+        self._step(loop, first, width, width, score, is_plain=False, is_wanted=is_wanted)
+
+        if not band.always_hides:
+            is_hidden = scope.mask([self._query], Term(f"~(row_max[:, None] > {band.floor!r})"))
+            is_needed = value(f"tl.max(tl.where({is_hidden}, 1, 0)) > 0")
+            tiles = scope.size(sizes.ceil_div(extent_of(self._key), width))
+            ends = (value(f"tl.where({is_needed}, {end}, {own})") for end, own in (("0", start), (tiles, stop)))
+            loop, first = self._around(scope, next(ends), start, stop, next(ends), ", num_stages=1")
+            self._step(loop, first, width, width, score, is_plain=False)
+
+    def _over_rows(self, scope: Scope, edge: Scalar, op: str) -> str:
+        """The "min" or "max" of an edge of the band, over the tile's queries."""
+        term = scope.emit(f"{{}}.to({scope.parameters.index_type})", scope.scalar(edge))
+        if self._query not in term.axes:
+            return str(term)
+        if inside := scope.mask([self._query]):
+            term = scope.emit("tl.where({}, {}, {})", inside, term, scope.size(extent_of(self._key) * (op == "min")))
+        return scope.block.value(f"tl.{op}({term})")
+
+    def _around(self, scope: Scope, start: str, gap: str, resume: str, stop: str, more: str = "") -> tuple[Scope, str]:
+        """A loop over the tiles from `start` to `gap` and from `resume` to `stop`, and each one's first key."""
+        loop = scope.nested(f"for number in tl.range({start}, {stop} - {resume} + {gap}{more}):")
+        return loop, loop.block.value(f"(number + tl.where(number < {gap}, 0, {resume} - {gap})) * {self._tile.keys}")
+
+    def _is_plain(self, score: Scalar) -> bool:
+        """Whether the scale can wait until the exponential. `row_max` is then not scaled either."""
+        return score is self._scores.product and self._scores.attention.scale > 0
+
+    def _step(
+        self, scope: Scope, first: str, width: int, step: int | None, score: Scalar, is_plain: bool, is_wanted: Size = 1
+    ) -> None:
+        arithmetic, block, scale = self._arithmetic, scope.block, self._scores.attention.scale
         down = along(scope, self._key, f"{first} + {lanes(scope, width, 0, 2)}", step)
         across = along(scope, self._key, f"{first} + {lanes(scope, width, 1, 2)}", step)
-        k = self._block(down, self._k, self._key, width, self._term)
-        v = self._block(down, self._v, self._key, width, self._column)
-        scores = block.value(arithmetic.multiply_add(q, f"tl.trans({k})", arithmetic.zeros(self._tile.queries, width)))
-        # A bias near float32's least value would overflow if it were scaled before the largest score is taken off.
-        is_plain = not self._bias and scale > 0
+        keys = self._key_blocks(down, self._k, self._term, self._depths, None, width) if self._holds_queries else []
+        values = self._key_blocks(down, self._v, self._column, self._widths, self._first_column, width, is_wanted)
+        scores = arithmetic.zeros(self._tile.queries, width)
+        if self._holds_queries:
+            scores = block.value(self._products(self._queries, keys, scores))
+        else:
+            scores = block.variable(scores)
+            loop = down.nested(f"for term in range(0, {scope.size(extent_of(self._term))}, {_CHUNK}):")
+            keys = self._key_blocks(loop, self._k, self._term, self._depths, "term", width)
+            loop.block.line(f"{scores} = {self._products(self._query_blocks(loop, 'term'), keys, scores)}")
         if not is_plain:
-            scores = block.value(f"{scores} * {scale!r}")
-        for bias in self._bias:
-            element = scalars.convert(element_of(bias, (*self._index[:3], self._key.size)), FLOAT32)
-            scores = block.value(f"{scores} + {across.scalar(element)}")
+            across.give(self._scores.product, Term(block.value(f"{scores} * {scale!r}"), frozenset(self._scores.axes)))
+            scores = block.value(f"tl.broadcast_to({across.scalar(score)}, {self._tile.queries}, {width})")
         if inside := across.mask([self._key]):
             scores = block.value(f"tl.where({inside}, {scores}, -float('inf'))")
         factor = math.log2(math.e) * (scale if is_plain else 1)
-        block.line(f"weights, fade, largest, total = soften({scores}, largest, total, {factor!r}, {not is_plain})")
-        weights = f"weights.to({type_name(self._v.dtype)})" if arithmetic.on_tensor_cores else "weights"
-        block.line(f"result = {arithmetic.multiply_add(arithmetic.rounded(weights), v, 'result * fade')}")
+        factors = f"{factor!r}, {2.0 ** round(math.log2(factor)) if is_plain else 0.0!r}"
+        block.line(f"weights, rescale, row_max, row_sum = online_softmax({scores}, row_max, row_sum, {factors})")
+        weights = arithmetic.rounded(
+            f"weights.to({type_name(self._v.dtype)})" if arithmetic.on_tensor_cores else "weights"
+        )
+        for number, v in enumerate(values):
+            block.line(f"result{number} = {arithmetic.multiply_add(weights, v, f'result{number} * rescale')}")
 
+    def _products(self, queries: Sequence[str], keys: Sequence[str], total: str) -> str:
+        for q, k in zip(queries, keys, strict=True):
+            total = self._arithmetic.multiply_add(q, f"tl.trans({k})", total)
+        return total
 
-def _launches(
-    region: Region, arithmetic: Arithmetic, tile: _Tile, setting: Setting, guard: Guard | None
-) -> list[Launch]:
-    return [_Kernel(region, arithmetic, tile, setting, guard).launch()]
+    def _finish(self, scope: Scope) -> None:
+        attention, keys, block = self._scores.attention, extent_of(self._key), scope.block
+        results = [f"result{number}" for number in range(len(self._widths))]
+        if attention.zero_nan_rows or attention.zero_masked_rows:
+            is_kept = block.variable("row_sum > 0" if attention.zero_nan_rows else "~(row_sum == 0)")
+            results = [f"tl.where({is_kept}[:, None], {result}, 0.0)" for result in results]
+            block.line(f"row_sum = tl.where({is_kept}, row_sum, 1.0)")
+        elif not sizes.at_most(1, keys):
+            block.line(f"row_sum += {scope.size(sizes.equal(keys, 0))}")
+        stores = self._region.epilogue([axis.size for axis in (self._batch, self._head, self._query, self._column)])
+        for result, piece in zip(
+            results, self._split(scope, self._column, self._widths, self._first_column), strict=True
+        ):
+            result = block.value(f"{result} * (1.0 / row_sum)[:, None]")
+            piece.approximable, piece.accumulator = (
+                approximable_parts(stores),
+                Term(result, frozenset({self._query, self._column})),
+            )
+            piece.store_all(stores)
 
+    # Loading
 
-def _estimates(region: Region, arithmetic: Arithmetic, setting: Setting) -> Iterator[tuple[float, _Tile]]:
-    gpu, (q, k, v) = setting.gpu, region.operands[:3]
-    heads, queries, keys = map(setting.hint, (sizes.product(q.shape[:2]), q.shape[2], k.shape[2]))
-    depth, width = _width(q.shape[3]), _width(v.shape[3])
-    is_fast = arithmetic.on_tensor_cores
-    itemsize = arithmetic.itemsize if is_fast else FLOAT32.itemsize
-    for rows, step in itertools.product((16, 32, 64, 128), (16, 32, 64, 128)):
-        most_keys = max(sizes.bounds(k.shape[2])[1], _LEAST)
-        if rows >= 2 * max(queries, _LEAST) or step >= 2 * most_keys or (not is_fast and rows * step > 64 * 32):
-            continue
-        steps, warps = -(-keys // step), (8 if rows * (step + width) > 128 * 128 else 4)
-        stages = min(steps, 3) if is_fast else 1
-        shared = (rows * (depth + step) + stages * step * (depth + width)) * itemsize
-        if shared > gpu.shared_bytes_per_block or rows * (step + width) > 192 * 32 * warps:
-            continue
-        rate = gpu.tensor_operations * (1 if rows >= 64 else 0.4) if is_fast else 128
-        work = rows * keys * (2 * (depth + width) / rate + 0.1) + steps * rows * width / 64
-        work += (keys + rows) * (depth + width) * itemsize / 64
-        blocks = -(-heads * -(-queries // rows) // gpu.multiprocessors)
-        resident = max(min(gpu.shared_bytes_per_block // shared, 640 // (step + width) * 64 // max(rows, 64)), 1)
-        cycles = blocks * work + -(-blocks // resident) * (1500 + 350 * steps)
-        yield gpu.seconds_to_move(0) + cycles / gpu.hertz, _Tile(rows, step, warps, stages)
+    @staticmethod
+    def _split(scope: Scope, axis: Symbol, widths: Sequence[int], first: str | None) -> list[Scope]:
+        """A scope for each piece of a head. Where `first` is given, it is a multiple of the one piece's width."""
+        found = []
+        for number, width in enumerate(widths):
+            start, positions = sum(widths[:number]), lanes(scope, width, 1, 2)
+            step = width if first else 1 if sizes.at_most(start + width, extent_of(axis)) else None
+            found.append(along(scope, axis, f"{first or start} + {positions}", step))
+        return found
 
+    def _blocks(
+        self, scope: Scope, element: Scalar, axis: Symbol, widths: Sequence[int], first: str | None, rows: int
+    ) -> list[str]:
+        pieces = zip(self._split(scope, axis, widths, first), widths, strict=True)
+        blocks = (block_of(piece, GemmOperand(element, axis), rows, width) for piece, width in pieces)
+        return [scope.block.value(self._arithmetic.rounded(block)) for block in blocks]
 
-def attention_candidates(region: Region, arithmetic: Arithmetic, setting: Setting) -> Iterator[Candidate]:
-    is_large = setting.hint(sizes.product(region.shape) * region.operands[1].shape[2]) >= _WORTH_TUNING
-    if not is_large and region.result.buffer.storage is Storage.OUTPUT and region.result.buffer.dtype in HALVES:
-        # Tensor cores take the weights rounded to 16 bits. In an output's last digits that shows.
-        arithmetic = replace(arithmetic, on_tensor_cores=False)
-    operands = [operand.placement.buffer for operand in region.operands]
-    keys = region.operands[1].shape[2]
-    guard = fast_guard(region.epilogue(axes_over(region.shape)[1]), [sizes.product(region.shape), keys], operands)
-    ranked = sorted(_estimates(region, arithmetic, setting), key=lambda pair: pair[0])
-    for cost, tile in ranked[: None if is_large else 1]:
-        yield Candidate(str(tile), functools.partial(_launches, region, arithmetic, tile, setting, guard), cost, guard)
-    yield last_resort("attention", functools.partial(_launches, region, arithmetic, _Tile(16, 16, 4, 1), setting, None))
+    def _query_blocks(self, scope: Scope, first: str | None) -> list[str]:
+        element = element_of(self._q, [axis.size for axis in (self._batch, self._head, self._query, self._term)])
+        return self._blocks(scope, element, self._term, self._depths, first, self._tile.queries)
+
+    def _key_blocks(
+        self,
+        scope: Scope,
+        x: Operand,
+        axis: Symbol,
+        widths: Sequence[int],
+        first: str | None,
+        rows: int,
+        is_wanted: Size = 1,
+    ) -> list[str]:
+        index = self._batch.size, self._head.size // self._scores.group, self._key.size, axis.size
+        return self._blocks(scope, element_of(x, index, is_wanted), axis, widths, first, rows)

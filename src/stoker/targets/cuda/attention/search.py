@@ -1,0 +1,65 @@
+"""The tiles that are offered for an attention, in the order of their estimates."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+
+from stoker.ir import sizes
+from stoker.ir.dtypes import HALVES
+from stoker.loops.attention import Scores
+from stoker.loops.buffers import Storage
+from stoker.loops.kernels import Candidate
+from stoker.loops.nests import Store
+from stoker.loops.regions import Region
+from stoker.targets.cuda.attention.flash import LEAST, Tile, column_pieces, depth_pieces, flash_attention, operand_bytes
+from stoker.targets.cuda.gemm.arithmetic import Arithmetic
+from stoker.targets.cuda.gemm.operands import axes_over
+from stoker.targets.cuda.guards import fast_guard
+from stoker.targets.cuda.setting import Setting, last_resort
+
+_WORTH_TUNING = 1 << 20
+
+
+def _estimates(region: Region, arithmetic: Arithmetic, setting: Setting) -> Iterator[tuple[float, Tile]]:
+    gpu, (q, k, v) = setting.gpu, region.operands
+    heads, queries, keys = map(setting.hint, (sizes.product(q.shape[:2]), q.shape[2], k.shape[2]))
+    depth, width = sum(depth_pieces(q.shape[3], arithmetic)), sum(column_pieces(v.shape[3]))
+    heads *= -(-setting.hint(v.shape[3]) // width)
+    is_fast, itemsize = arithmetic.on_tensor_cores, operand_bytes(arithmetic)
+    for rows, step in itertools.product((16, 32, 64, 128), (16, 32, 64, 128)):
+        most_keys = max(sizes.bounds(k.shape[2])[1], LEAST)
+        if rows >= 2 * max(queries, LEAST) or step >= 2 * most_keys or (not is_fast and rows * step > 64 * 32):
+            continue
+        steps, warps = -(-keys // step), (8 if rows * (step + width) > 128 * 128 else 4)
+        stages = min(steps, 3) if is_fast else 1
+        shared = (rows * (depth + step) + stages * step * (depth + width)) * itemsize
+        if shared > gpu.shared_bytes_per_block or rows * (step + width) > 192 * 32 * warps:
+            continue
+        rate = gpu.tensor_operations * (1 if rows >= 64 else 0.4) if is_fast else 128
+        work = rows * keys * (2 * (depth + width) / rate + 0.1) + steps * rows * width / 64
+        work += (keys + rows) * (depth + width) * itemsize / 64
+        blocks = -(-heads * -(-queries // rows) // gpu.multiprocessors)
+        resident = max(min(gpu.shared_bytes_per_block // shared, 640 // (step + width) * 64 // max(rows, 64)), 1)
+        cycles = blocks * work + -(-blocks // resident) * (1500 + 350 * steps)
+        yield gpu.seconds_to_move(0) + cycles / gpu.hertz, Tile(rows, step, warps, stages)
+
+
+def attention_candidates(
+    region: Region, scores: Scores, arithmetic: Arithmetic, setting: Setting
+) -> Iterator[Candidate]:
+    keys, result = region.operands[1].shape[2], region.result.buffer
+    is_large = setting.hint(sizes.product(region.shape) * keys) >= _WORTH_TUNING
+    if not is_large and result.storage is Storage.OUTPUT and result.dtype in HALVES:
+        # Tensor cores take the weights rounded to 16 bits. In an output's last digits that shows.
+        arithmetic = replace(arithmetic, on_tensor_cores=False)
+    # The guard looks only at what stores load and count, so the score can stand in for one.
+    stores = [*region.epilogue(axes_over(region.shape)[1]), Store(result, 0, scores.element)]
+    guard = fast_guard(stores, [sizes.product(region.shape), keys], [x.placement.buffer for x in region.operands])
+    launches = functools.partial(flash_attention, region, scores, arithmetic)
+    ranked = sorted(_estimates(region, arithmetic, setting), key=lambda pair: pair[0])
+    for cost, tile in ranked[: None if is_large else 1]:
+        yield Candidate(str(tile), functools.partial(launches, tile, setting, guard), cost, guard)
+    yield last_resort("attention", functools.partial(launches, Tile(16, 16, 4, 1), setting, None))

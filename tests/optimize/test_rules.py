@@ -47,13 +47,17 @@ def operations(graph):
 @pytest.mark.parametrize(
     ("body", "left"),
     [
-        ("a = Mul(x, one)  b = Add(zero, a)  y = Neg(b)", ["neg"]),
+        ("a = Mul(x, one)  b = Sub(a, zero)  y = Neg(b)", ["neg"]),
+        ("y = Add(x, zero)", ["add"]),
         ("y = Sub(zero, x)", ["sub"]),
-        ("a = Mul(x, three)  y = Div(a, seven)", ["mul"]),
-        ("a = Add(x, three)  y = Sub(a, seven)", ["add"]),
-        ("a = Mul(x, three)  b = Add(a, one)  c = Relu(b)  y = Mul(c, seven)", ["mul", "add", "max"]),
-        ("a = Mul(x, three)  c = Relu(a)  y = Mul(c, minus)", ["mul", "max", "mul"]),
-        ("a = Add(x, huge)  y = Sub(a, huge)", ["add", "add"]),
+        ("y = Div(x, minus)", ["mul"]),
+        ("a = Mul(x, three)  y = Div(a, seven)", ["mul", "div"]),
+        ("a = Add(x, three)  y = Sub(a, seven)", ["add", "add"]),
+        ("m = MatMul(x, w)  t = Tanh(m)  a = Mul(t, three)  y = Div(a, seven)", ["tanh", "mul"]),
+        ("m = MatMul(x, w)  a = Add(m, three)  b = Add(a, zero)  y = Sub(b, seven)", ["add"]),
+        ("m = MatMul(x, w)  a = Add(m, huge)  y = Sub(a, huge)", ["add", "add"]),
+        ("m = MatMul(x, w)  a = Div(m, seven)  y = Floor(a)", ["div", "floor"]),
+        ("m = MatMul(x, w)  a = Div(m, seven)  y = LeakyRelu(a)", ["lt", "mul", "where"]),
         ("a = Div(x, seven)  y = Floor(a)", ["div", "floor"]),
         ("a = Relu(x)  b = Round(a)  y = Max(b, zero)", ["max", "round"]),
         ("a = Relu(x)  b = Add(a, minus)  y = Max(b, zero)", ["max", "add", "max"]),
@@ -67,7 +71,7 @@ def operations(graph):
 )
 def test_identities(body, left):
     numbers = {"one": 1.0, "zero": 0.0, "three": 3.0, "seven": 7.0, "minus": -2.0, "huge": 1.5 * 2**23, "yes": True}
-    graph = simplified(f"(float[N,4] x) => (y) {{ {body} }}", {"x": 9 * floats(3, 4)}, **numbers)
+    graph = simplified(f"(float[N,4] x) => (y) {{ {body} }}", {"x": 9 * floats(3, 4)}, w=np.eye(4, dtype="f"), **numbers)
     assert operations(graph) == left
 
 
@@ -106,7 +110,7 @@ def test_slices_that_make_up_a_tensor_are_joined_as_that_tensor(parts, axis, cou
 
 @pytest.mark.parametrize(
     ("second", "outputs", "convolutions"),
-    [("Conv(z, w, b)", 16, 1), ("Conv(z, w)", 16, 1), ("Conv(z, w)", 8, 2), ("Conv<strides=[9,9]>(z, w)", 16, 2)],
+    [("Conv(z, w, b)", 16, 1), ("Conv(z, w)", 5, 1), ("Conv(z, w)", 4, 2), ("Conv<strides=[9,9]>(z, w)", 16, 2)],
 )
 def test_a_wide_sum_of_two_pointwise_convolutions_is_one(second, outputs, convolutions):
     text = f"(float[N,3,4,5] x, float[N,2,4,5] z) => (y) {{ p = Conv(x, v, b)  q = {second}  y = Add(p, q) }}"
@@ -182,7 +186,8 @@ def test_attention_is_found_however_it_is_spelt(batch, steps, scales_operands, c
     ("middle", "outputs", "is_found"),
     [
         ("m = Where(keep, s, mild)  w = Softmax(m)", "y", True),
-        ("e = Exp(s)  n = ReduceSum(e, last)  w = Div(e, n)", "y", True),
+        ("e = Exp(s)  n = ReduceSum(e, last)  w = Div(e, n)", "y", False),
+        ("m = ReduceMax(s, last)  d = Sub(s, m)  e = Exp(d)  n = ReduceSum(e, last)  w = Div(e, n)", "y", True),
         ("r = Reshape(s, windows)  m = Add(r, shifts)  z = Shape(s)  b = Reshape(m, z)  w = Softmax(b)", "y", True),
         ("f = Flatten<axis=3>(s)  e = Softmax(f)  z = Shape(s)  w = Reshape(e, z)", "y", True),
         ("f = Flatten<axis=2>(s)  e = Softmax(f)  z = Shape(s)  w = Reshape(e, z)", "y", False),
@@ -284,3 +289,15 @@ def test_transposed_rows_are_multiplied_as_they_lie(order, is_moved):
     graph = simplified(text, {"x": floats(3, 4, 4)}, w=floats(4, 5))
     (product,) = nodes(graph, p.MatMul)
     assert (product.inputs[0].node.inputs[0] is graph.inputs[0]) == is_moved
+
+
+@pytest.mark.parametrize("residual", [False, True])
+def test_requantizing_takes_one_multiplication_for_each_integer(residual):
+    text = f"""(float[N,6] x) => (y) {{ m = MatMul(x, eye)  q = QuantizeLinear(m, step, zero)
+        a = DequantizeLinear(q, step, zero)  b = DequantizeLinear(w, steps)  p = MatMul(a, b)  s = Add(p, bias)
+        t = {"Add(s, a)" if residual else "Identity(s)"}  r = Relu(t)  y = QuantizeLinear(r, wide, zero) }}"""
+    arrays = {"w": codes(np.int8, 6, 6), "steps": np.exp(floats(6)) / 99, "bias": floats(6), "zero": np.uint8(99)}
+    graph = simplified(text, {"x": floats(9, 6)}, step=0.03, wide=0.07, eye=np.eye(6, dtype="f"), **arrays)
+    steps = operations(graph)
+    after = steps[steps.index("cast") + 1 :]
+    assert (after.count("mul"), after.count("add"), "sub" in after) == (1 + residual, 2 + residual, False)

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from stoker.ir import primitives as p
 from stoker.ir.dtypes import FLOATS, INT8, UINT8
+from stoker.ir.functions import scalar_constant
 from stoker.ir.graph import Graph, Node, Value
 
-_STEP_FUNCTIONS = frozenset({"floor", "ceil", "round", "rem", "eq", "ne", "lt", "le", "bitcast"})
+_STEEP_FUNCTIONS = frozenset({"floor", "ceil", "rem", "log", "sqrt", "pow"})
+_COMPARISONS = frozenset({"eq", "ne", "lt", "le"})
 
 
 def users_of(graph: Graph) -> defaultdict[Value, list[Node | None]]:
@@ -54,18 +56,46 @@ def upstream_of(graph: Graph, is_sink: Callable[[Node], bool], passes: Callable[
     return found
 
 
-def delicate_values(graph: Graph) -> set[Value]:
-    """The floats that any runtime computes to the same bits, and that then meet a step, such as a `floor`."""
+def _is_sum(node: Node) -> bool:
+    """Whether the last bits of the result depend on an order of summation that no specification fixes."""
+    primitive = node.primitive
+    is_total = isinstance(primitive, p.Reduce) and primitive.op == "add" and node.output.dtype in FLOATS
+    return is_total or is_anchor(node) or isinstance(primitive, p.Softmax)
+
+
+def _magnified_by(node: Node) -> Sequence[Value]:
+    """The operands whose last bit can change the result outright: at a step, a pole or the edge of a domain."""
+    if node.primitive.bodies:
+        return node.inputs
+    if not isinstance(node.primitive, p.Map) or node.inputs[0].dtype not in FLOATS:
+        return ()
+    op = node.primitive.op
+    if op in _COMPARISONS:
+        # Activations test the sign, and are continuous there.
+        is_harmless = node.inputs[0] is node.inputs[1] or any(scalar_constant(x) == 0 for x in node.inputs)
+        return () if is_harmless else node.inputs
+    if op in _STEEP_FUNCTIONS or (op == "cast" and node.output.dtype not in FLOATS):
+        return node.inputs
+    return node.inputs[1:] if op == "div" else ()
+
+
+def tolerant_values(graph: Graph) -> set[Value]:
+    """The values whose rounding a rewrite may change: they come from a sum, and nothing magnifies their last bits.
+
+    All other arithmetic is done as the model writes it, so what cancels exactly there does so here.
+    """
+    nodes = list(graph.walk())
     inexact: set[Value] = set()
-    for node in graph.walk():
-        is_sum = is_anchor(node) or isinstance(node.primitive, p.Softmax)
-        if is_sum or not inexact.isdisjoint(node.inputs):
+    for node in nodes:
+        if (is_sum := _is_sum(node)) or not inexact.isdisjoint(node.inputs):
             # Quantised bytes stand for floats, whereas a wider integer is an index, and exact again.
-            inexact.update(x for x in node.outputs if is_sum or x.dtype in FLOATS or x.dtype in (INT8, UINT8))
-
-    def is_step(node: Node) -> bool:
-        if not isinstance(node.primitive, p.Map) or node.inputs[0].dtype not in FLOATS:
-            return False
-        return node.primitive.op in _STEP_FUNCTIONS or node.output.dtype not in FLOATS
-
-    return upstream_of(graph, is_step, lambda node: not is_anchor(node)) - inexact
+            kinds = {*FLOATS, INT8, UINT8, *(x.dtype for x in node.inputs if x in inexact)}
+            inexact.update(x for x in node.outputs if is_sum or x.dtype in kinds)
+    roundings = {node for node in nodes if isinstance(node.primitive, p.Map) and node.primitive.op == "round"}
+    magnified = {value for body in graphs_in(graph)[1:] for value in body.outputs}
+    for node in reversed(nodes):
+        magnified.update(_magnified_by(node))
+        if not (magnified.isdisjoint(node.outputs) or node in roundings or _is_sum(node)):
+            magnified.update(node.inputs)
+    # Quantising moves a value far more than its last bit does, and the whole numbers that it gives are exact.
+    return inexact - (magnified - {node.output for node in roundings})

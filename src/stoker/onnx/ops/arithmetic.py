@@ -95,8 +95,6 @@ def power(base: Value, exponent: Value) -> Value:
     fixed = functions.scalar_constant(exponent) if exponent.count == 1 and exponent.rank <= base.rank else None
     if fixed in (1, 2, 3):
         return _fold("mul", *[base] * int(fixed))
-    if fixed == 0.5 and base.dtype in FLOATS:
-        return functions.sqrt(base)
     if base.dtype in INTEGERS and exponent.dtype in INTEGERS:
         return _integer_power(base, exponent)
     wide = widen(base)

@@ -79,7 +79,7 @@ def batch_normalization(
         mean, variance = seen
     scale, bias, mean, variance = (per_channel(part, wide) for part in (scale, bias, mean, variance))
     factor = scale / functions.sqrt(variance + epsilon)
-    return [functions.cast(wide * factor + (bias - mean * factor), x.dtype), *running]
+    return [functions.cast((wide - mean) * factor + bias, x.dtype), *running]
 
 
 @onnx_op("LayerNormalization")

@@ -22,4 +22,4 @@ def simplify(graph: Graph, *, has_float8: bool = False) -> Graph:
     # A query that is narrowed to one token is no longer a sibling of its keys and values.
     graph = merge_siblings(compute_only_what_is_read(graph))
     last = weights.add_by_convolving, weights.fold_batch_into_rows, weights.keep_rows_in_order
-    return rewrite(graph, (*last, identities.compose_reshapes))
+    return rewrite(graph, (*last, identities.drop_zero_bias, identities.compose_reshapes))

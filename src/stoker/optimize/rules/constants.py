@@ -3,19 +3,27 @@
 from __future__ import annotations
 
 import math
+from typing import TypeAlias
 
 import numpy as np
 
 from stoker.ir import functions, shaping
-from stoker.ir.dtypes import FLOAT32, FLOATS, Array
+from stoker.ir import primitives as p
+from stoker.ir.dtypes import FLOAT32, FLOAT64, FLOATS, INT32, INTEGERS, Array
 from stoker.ir.functions import scalar_constant
 from stoker.ir.graph import Value
+from stoker.ir.operations import compute
+from stoker.optimize.flow import viewed
 from stoker.optimize.rules.driver import Match, op_of, rule
 from stoker.optimize.rules.operands import split_constant
 
 _MAX_STEPS = 6
 _LARGE_ADDEND = 1024
 """A larger one is there to absorb what it is added to, as a mask does, or to round it."""
+_LOST_SHARE = 2.0**-16
+"""How much of a bias may be lost by adding it to another first."""
+_MOST_QUANTIZATION_STEPS = 1 << 14
+"""Float32 holds a term of this size to a thousandth of a step."""
 
 
 @rule("sub")
@@ -29,10 +37,23 @@ def _is_ordinary(array: Array | None) -> bool:
     return array is not None and bool(np.all((np.abs(array) < 1e30) & (np.abs(array) > 1e-30)))
 
 
+def is_modest(bias: Value, limit: float = _LARGE_ADDEND) -> bool:
+    """Whether a constant is small enough to be added at another time than the model does."""
+    return bias.array is not None and bool(np.all(np.abs(bias.array) <= limit))
+
+
+@rule("div")
+def divide_by_power_of_two(match: Match, x: Value, divisor: Value) -> Value | None:
+    """x / 2^n == x * 2^-n."""
+    if x.dtype != FLOAT32 or divisor.array is None or not _is_ordinary(divisor.array):
+        return None
+    return x * (1 / divisor) if np.all(np.abs(np.frexp(divisor.array)[0]) == 0.5) else None
+
+
 @rule("div", changes_rounding=True)
 def divide_by_multiplying(match: Match, x: Value, divisor: Value) -> Value | None:
-    """x / c == x * (1 / c)."""
-    if x.dtype != FLOAT32 or not _is_ordinary(divisor.array):
+    """x / c == x * (1 / c). A mean is still divided, so that the mean of equal numbers cancels them."""
+    if x.dtype != FLOAT32 or not _is_ordinary(divisor.array) or isinstance(viewed(x).primitive, p.Reduce):
         return None
     return x * (1 / divisor)
 
@@ -45,50 +66,112 @@ def divide_once_per_row(match: Match, x: Value, divisor: Value) -> Value | None:
 
 
 def _joined(op: str, first: Value, second: Value) -> Value | None:
-    """Two constants as one, unless that would be larger than both, or change what a large number is there for."""
+    """Two constants as one, unless that would be larger than both."""
     assert first.array is not None and second.array is not None
-    if math.prod(np.broadcast_shapes(first.array.shape, second.array.shape)) > max(first.array.size, second.array.size):
+    count = math.prod(np.broadcast_shapes(first.array.shape, second.array.shape))
+    return functions.apply(op, first, second) if count <= max(first.array.size, second.array.size) else None
+
+
+def joined_biases(first: Value, second: Value) -> Value | None:
+    """Their sum, unless it loses the second, which is all that is left where the first cancels: an epsilon, say."""
+    total = _joined("add", first, second) if is_modest(first) and is_modest(second) else None
+    if total is None:
         return None
-    if op == "add" and max(np.abs(x).max(initial=0) for x in (first.array, second.array)) > _LARGE_ADDEND:
+    assert first.array is not None and second.array is not None and total.array is not None
+    before, after, added = (x.astype(FLOAT64) for x in (first.array, total.array, second.array))
+    return total if np.all(np.abs(after - before - added) <= _LOST_SHARE * np.abs(added).max(initial=0)) else None
+
+
+def _joined_scales(first: Value, second: Value) -> Value | None:
+    """Their product, unless it overflows or underflows. The first may hold zeros."""
+    if not _is_ordinary(second.array):
         return None
-    if op == "mul" and scalar_constant(first) == 0 and np.isfinite(second.array).all():
-        return first
-    joined = functions.apply(op, first, second)
-    assert joined.array is not None
-    return joined if op == "add" or _is_ordinary(joined.array[first.array * np.ones_like(second.array) != 0]) else None
+    product = first if scalar_constant(first) == 0 and second.count == 1 else _joined("mul", first, second)
+    if product is None:
+        return None
+    assert first.array is not None and product.array is not None
+    return product if _is_ordinary(np.where(first.array == 0, 1, product.array)) else None
 
 
 @rule("add", changes_rounding=True)
 def join_biases(match: Match, *_: Value) -> Value | None:
-    """(x + a) + b == x + (a + b)."""
+    """(x + a) + b == x + (a + b) for the result of a MatMul or Conv, which has been rounded as much already."""
     outer = split_constant(match.node)
     node = match.producer(outer[0], "add") if outer and outer[0].dtype == FLOAT32 else None
     inner = split_constant(node) if node else None
-    bias = _joined("add", inner[1], outer[1]) if inner and outer else None
-    return None if inner is None or bias is None else inner[0] + bias
-
-
-def _scaled_for_free(match: Match, x: Value, scale: Value, depth: int) -> Value | None:
-    node = match.producer(x, "mul", "add", "max", "min") if depth else None
-    if node is None:
+    if outer is None or inner is None or not isinstance(viewed(inner[0]).primitive, p.MatMul | p.Conv):
         return None
-    op, parts = op_of(node) or "", split_constant(node)
-    if op in ("max", "min") and not (scale.array is not None and (scale.array > 0).all()):
-        return None
-    if parts is None:
-        left = _scaled_for_free(match, node.inputs[0], scale, depth - 1) if op == "add" else None
-        right = None if left is None else _scaled_for_free(match, node.inputs[1], scale, depth - 1)
-        return None if left is None or right is None else left + right
-    inner = parts[0] if op == "mul" else _scaled_for_free(match, parts[0], scale, depth - 1)
-    joined = None if inner is None else _joined("mul", parts[1], scale)
-    return None if inner is None or joined is None else functions.apply(op, inner, joined)
+    bias = joined_biases(inner[1], outer[1])
+    return None if bias is None else inner[0] + bias
 
 
 @rule("mul", changes_rounding=True)
 def join_scales(match: Match, *_: Value) -> Value | None:
-    """(x * a) * s == x * (a * s), also across sums and clips: max(x * a + b, c) * s == max(x * as + bs, cs)."""
-    parts = split_constant(match.node)
-    return _scaled_for_free(match, *parts, _MAX_STEPS) if parts and parts[0].dtype == FLOAT32 else None
+    """(x * a) * s == x * (a * s)."""
+    outer = split_constant(match.node)
+    node = match.producer(outer[0], "mul") if outer and outer[0].dtype == FLOAT32 else None
+    inner = split_constant(node) if node else None
+    scale = _joined_scales(inner[1], outer[1]) if inner and outer else None
+    return None if inner is None or scale is None else inner[0] * scale
+
+
+_Affine: TypeAlias = tuple[Value, Value | None]
+"""A variable term, and a constant that is yet to be added to it."""
+
+
+def _total(terms: _Affine) -> Value:
+    return terms[0] if terms[1] is None else terms[0] + terms[1]
+
+
+def _plus(terms: _Affine, bias: Value | None) -> _Affine | None:
+    if bias is not None and not is_modest(bias, _MOST_QUANTIZATION_STEPS):
+        return None
+    if bias is None or terms[1] is None:
+        return terms[0], terms[1] if bias is None else bias
+    joined = _joined("add", terms[1], bias)
+    return (_total(terms), bias) if joined is None else (terms[0], joined)
+
+
+def _scaled_integers(match: Match, x: Value, scale: Value) -> _Affine | None:
+    """`cast(n) * scale`. A constant that was subtracted from a sum of bytes joins the bias, and then costs nothing."""
+    cast = match.producer(x, "cast", uses=None)
+    if cast is None or cast.inputs[0].dtype not in INTEGERS or not is_modest(scale, _MOST_QUANTIZATION_STEPS):
+        return None
+    shift = match.producer(cast.inputs[0], "sub") if cast.inputs[0].dtype == INT32 else None
+    if shift is not None and isinstance(shift.inputs[0].primitive, p.MatMul | p.Conv):
+        total, offset = (functions.cast(each, FLOAT32) for each in shift.inputs)
+        is_by_channel = offset.array is not None and sum(extent != 1 for extent in offset.shape) <= 1
+        if is_by_channel and (terms := _plus((total * scale, None), -offset * scale)) is not None:
+            return terms
+    return x * scale, None
+
+
+def _scaled_terms(match: Match, x: Value, scale: Value, depth: int) -> _Affine | None:
+    """`x * scale` with no multiplication but those of the integers that x is decoded from."""
+    node = match.producer(x, "mul", "add", "max", "min") if depth else None
+    if node is None:
+        return _scaled_integers(match, x, scale)
+    op, parts = op_of(node) or "", split_constant(node)
+    if parts is None:
+        left = _scaled_terms(match, node.inputs[0], scale, depth - 1) if op == "add" else None
+        right = None if left is None else _scaled_terms(match, node.inputs[1], scale, depth - 1)
+        return None if left is None or right is None else _plus((left[0] + right[0], left[1]), right[1])
+    joined = _joined_scales(parts[1], scale)
+    if joined is None or (op in ("max", "min") and not (scale.array is not None and (scale.array > 0).all())):
+        return None
+    inner = _scaled_terms(match, parts[0], joined if op == "mul" else scale, depth - 1)
+    if inner is None or op == "mul":
+        return inner
+    return _plus(inner, joined) if op == "add" else (functions.apply(op, _total(inner), joined), None)
+
+
+@rule("round", changes_rounding=True)
+def requantize_in_one_step(match: Match, x: Value) -> Value | None:
+    """round(max(n * a + b, c) * s) == round(max(n * as + bs, cs)) for integers n, and so for sums of such terms."""
+    node = match.producer(x, "mul") if x.dtype == FLOAT32 else None
+    parts = split_constant(node) if node else None
+    terms = _scaled_terms(match, *parts, 2 * _MAX_STEPS) if parts else None
+    return None if terms is None or _total(terms).type != x.type else functions.round_even(_total(terms))
 
 
 def _least(value: Value, depth: int) -> float:
@@ -99,8 +182,9 @@ def _least(value: Value, depth: int) -> float:
         return float(np.rint(_least(node.inputs[0], depth - 1)))
     if parts is None or parts[1].array is None or not parts[1].array.size:
         return -math.inf
-    inner, bound = _least(parts[0], depth - 1), float(parts[1].array.min())
-    return {"max": max(inner, bound), "min": min(inner, bound), "add": inner + bound}[op_of(node) or ""]
+    # In float32, as the nodes compute it. NumPy passes on a NaN, which no bound then exceeds.
+    inner, bound = np.array(_least(parts[0], depth - 1), FLOAT32), np.asarray(parts[1].array.min())
+    return float(compute(op_of(node) or "", FLOAT32, inner, bound))
 
 
 @rule("max")

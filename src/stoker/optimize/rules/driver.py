@@ -11,7 +11,7 @@ from typing import TypeAlias
 from stoker.ir import primitives as p
 from stoker.ir.graph import Graph, Node, Origin, Primitive, Value
 from stoker.ir.trace import current, emit_all, retrace
-from stoker.optimize.flow import delicate_values, users_of
+from stoker.optimize.flow import tolerant_values, users_of
 
 _MAX_PASSES = 8
 _MAX_STEPS_PER_NODE = 8
@@ -55,7 +55,7 @@ class Rule:
 def rule(*kinds: str | type[Primitive], changes_rounding: bool = False) -> Callable[[Rewrite], Rule]:
     """Make a rule of `rewrite(match, *inputs)`, for these primitives or `Map` operations.
 
-    One that `changes_rounding` is kept away from values whose last bit decides an index or a comparison.
+    One that `changes_rounding` is tried only on `flow.tolerant_values`. Any other must keep every bit.
     """
     return lambda rewrite: Rule(rewrite, kinds, changes_rounding)
 
@@ -93,7 +93,7 @@ class _Sweep:
         self.has_changed = False
         self._rules = rules
         self._users = users_of(graph)
-        self._delicate = delicate_values(graph)
+        self._tolerant = tolerant_values(graph)
         self._uses: Counter[Value] = Counter()
 
     def visit(self, old: Node, inputs: tuple[Value, ...]) -> Sequence[Value] | None:
@@ -103,17 +103,17 @@ class _Sweep:
         for _ in range(_MAX_STEPS_PER_NODE if old.origin.pins.output_type is None else 0):
             node = value.node
             is_settled = node is None or value in self._uses or node.origin.pins != old.origin.pins
-            result = None if node is None or is_settled else self._step(node, old.output in self._delicate)
+            result = None if node is None or is_settled else self._step(node, old.output in self._tolerant)
             if result is None:
                 break
             value, self.has_changed = result, True
         self._uses[value] += len(self._users[old.output])
         return [value]
 
-    def _step(self, node: Node, is_delicate: bool) -> Value | None:
+    def _step(self, node: Node, is_tolerant: bool) -> Value | None:
         nodes = current().nodes
         for candidate in self._rules:
-            if not is_kind(node, candidate.kinds) or (candidate.changes_rounding and is_delicate):
+            if not is_kind(node, candidate.kinds) or (candidate.changes_rounding and not is_tolerant):
                 continue
             match, start = Match(node, self._uses), len(nodes)
             result = candidate.rewrite(match, *node.inputs)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -10,9 +11,10 @@ from stoker.ir import functions, shaping, sizes
 from stoker.ir import primitives as p
 from stoker.ir.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, HALVES, INTEGERS, DType
 from stoker.ir.functions import scalar_constant
-from stoker.ir.graph import Value
+from stoker.ir.graph import Node, Value
 from stoker.ir.sizes import Size
 from stoker.ir.trace import emit
+from stoker.optimize.flow import viewed
 from stoker.optimize.rules import constants
 from stoker.optimize.rules.driver import Match, op_of, rule
 from stoker.optimize.rules.operands import repeats_along, without_repeats
@@ -22,15 +24,33 @@ _ONE_SIDED = ("sub", "div", "pow")
 _WHOLE_BITS = {FLOAT32: 24, FLOAT64: 53}
 
 
-@rule(*_NEUTRAL, "and")
-def drop_neutral_operand(match: Match, left: Value, right: Value) -> Value | None:
-    """x + 0 == x * 1 == x, and their kin."""
-    op = op_of(match.node) or ""
+def _without_neutral(node: Node) -> tuple[Value, Value] | None:
+    """The result without an operand that equals the operation's neutral element, and that operand."""
+    op, (left, right) = op_of(node) or "", node.inputs
     neutral = (1 if left.dtype == BOOL else -1) if op == "and" else _NEUTRAL[op]
     for x, other in [(left, right)] if op in _ONE_SIDED else [(left, right), (right, left)]:
         if scalar_constant(other) == neutral:
-            return shaping.expand(x, match.node.output.shape)
+            return shaping.expand(x, node.output.shape), other
     return None
+
+
+@rule(*_NEUTRAL, "and")
+def drop_neutral_operand(match: Match, *_: Value) -> Value | None:
+    """x - 0 == x * 1 == x, and their kin."""
+    found, op = _without_neutral(match.node), op_of(match.node)
+    if found is None:
+        return None
+    x, array = found[0], viewed(found[1]).array
+    assert array is not None
+    keeps_sign = x.dtype not in FLOATS or op not in ("add", "sub") or np.all(np.signbit(array) == (op == "add"))
+    return x if keeps_sign else None
+
+
+@rule("add", changes_rounding=True)
+def drop_zero_bias(match: Match, *_: Value) -> Value | None:
+    """x + 0 == x, but for the sign of a zero."""
+    found = _without_neutral(match.node)
+    return None if found is None else found[0]
 
 
 @rule("where")
@@ -71,15 +91,20 @@ def skip_lossless_cast(match: Match, x: Value) -> Value | None:
 
 @rule("pow")
 def expand_small_power(match: Match, x: Value, exponent: Value) -> Value | None:
-    """x ** 2 == x * x, and the like."""
-    forms = {
+    """x ** 2 == x * x, and the like. No two libraries round a power alike."""
+
+    def root() -> Value:
+        # Unlike a square root, the power is positive at -0 and at minus infinity.
+        return functions.absolute(functions.where(functions.equal(x, -math.inf), x, functions.sqrt(x)))
+
+    forms: dict[float, Callable[[], Value]] = {
         2: lambda: x * x,
         3: lambda: x * x * x,
         4: lambda: (x * x) * (x * x),
-        0.5: lambda: functions.sqrt(x),
-        -0.5: lambda: 1 / functions.sqrt(x),
+        0.5: root,
+        -0.5: lambda: 1 / root(),
         -1: lambda: 1 / x,
-        -2: lambda: 1 / (x * x),
+        -2: lambda: 1 / x / x,
     }
     form = forms.get(scalar_constant(exponent) or 0)
     return None if form is None else shaping.expand(form(), match.node.output.shape)
@@ -167,7 +192,7 @@ def compose_reshapes(match: Match, x: Value) -> Value | None:
 
 @rule("div", changes_rounding=True)
 def name_softmax(match: Match, weights: Value, total: Value) -> Value | None:
-    """exp(x - max(x)) / sum(exp(x - max(x))) == softmax(x), and so is exp(x) / sum(exp(x))."""
+    """exp(x - max(x)) / sum(exp(x - max(x))) == softmax(x)."""
     summing, power = match.producer(total, p.Reduce), match.producer(weights, "exp", uses=2)
     if summing is None or power is None or summing.inputs[0] is not weights:
         return None
@@ -178,8 +203,8 @@ def name_softmax(match: Match, weights: Value, total: Value) -> Value | None:
     shift = match.producer(x, "sub")
     peak = match.producer(shift.inputs[1], p.Reduce) if shift else None
     if shift and peak and peak.primitive == p.Reduce("max", axes) and peak.inputs[0] is shift.inputs[0]:
-        x = shift.inputs[0]
-    return functions.softmax(x, axes)
+        return functions.softmax(shift.inputs[0], axes)
+    return None
 
 
 @rule(p.Softmax)
@@ -203,15 +228,18 @@ def gather_by_formula(match: Match, x: Value, *indices: Value) -> Value | None:
 RULES = (
     fill_with_constant,
     drop_neutral_operand,
+    drop_zero_bias,
     decide_where,
     skip_lossless_cast,
     constants.subtract_by_adding,
     name_softmax,
     keep_softmax_in_shape,
+    constants.divide_by_power_of_two,
     constants.divide_by_multiplying,
     constants.divide_once_per_row,
     constants.join_biases,
     constants.join_scales,
+    constants.requantize_in_one_step,
     constants.drop_loose_bound,
     constants.join_upper_bounds,
     expand_small_power,

@@ -143,11 +143,6 @@ def _byte_product(anchor: Node, left: _Decoding, right: _Decoding) -> Value | No
         rows = functions.reduce("add", functions.cast(x, INT32), [-1]) - (0 if zero is None else zero * x.shape[-1])
         total -= rows * (zeros.astype(INT32) - middle).reshape(by_channel)
     scale = _joint_scale(anchor, left, scales)
-    # A constant offset by channel joins the bias, and then costs nothing.
-    if offset is not None and offset.array is not None and scale.array is not None and offset.count == outputs:
-        return functions.cast(
-            functions.cast(total, FLOAT32) * scale - functions.cast(offset, FLOAT32) * scale, result.dtype
-        )
     return functions.cast(functions.cast(total if offset is None else total - offset, FLOAT32) * scale, result.dtype)
 
 

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from stoker.ir import primitives as p
 from stoker.ir import shaping, sizes
-from stoker.ir.dtypes import Array
+from stoker.ir.dtypes import FLOATS, Array
 from stoker.ir.graph import Node, Value
 
 _MAX_COMPARED_ELEMENTS = 1 << 20
@@ -48,7 +50,9 @@ def repeats_along(value: Value, axis: int) -> bool:
         return True
     if value.array is not None:
         first = value.array[(*[slice(None)] * axis, slice(1))]
-        return 0 < value.array.size <= _MAX_COMPARED_ELEMENTS and bool((value.array == first).all())
+        if not 0 < value.array.size <= _MAX_COMPARED_ELEMENTS or not (value.array == first).all():
+            return False
+        return value.dtype not in FLOATS or bool((np.signbit(value.array) == np.signbit(first)).all())
     match value.primitive:
         case p.View(_, index):
             return value.shape[axis] != 0 and p.AXES[axis] not in sizes.symbols_of(index)

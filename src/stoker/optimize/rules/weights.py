@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
-import operator
 
+import ml_dtypes
 import numpy as np
 
 from stoker.ir import functions, shaping, sizes
 from stoker.ir import primitives as p
-from stoker.ir.dtypes import FLOATS, working_dtype
+from stoker.ir.dtypes import FLOAT16, FLOATS, Array, working_dtype
 from stoker.ir.graph import Node, Value
 from stoker.ir.trace import constant, emit
+from stoker.optimize.rules.constants import is_modest, joined_biases
 from stoker.optimize.rules.driver import Match, rule
 from stoker.optimize.rules.operands import along, as_vector, channel_axis, split_constant, weight_axis
 
@@ -41,16 +41,27 @@ def fold_scale_into_weights(match: Match, *_: Value) -> Value | None:
     (x, w), factors = anchor.inputs, as_vector(scale, channel_axis(anchor))
     if factors is None or not 1 / _MAX_SCALE <= np.abs(factors).max(initial=0) <= _MAX_SCALE:
         return None
+    bias = None if bias is None else bias * scale
     assert w.array is not None
-    scaled = w.array * factors.astype(working_dtype(w.dtype)).reshape(along(weight_axis(anchor), w.rank))
+    with np.errstate(all="ignore"):
+        scaled = w.array * factors.astype(working_dtype(w.dtype)).reshape(along(weight_axis(anchor), w.rank))
+    if (bias is not None and not is_modest(bias)) or not _stays_in_range(w.array, scaled):
+        return None
     result = emit(anchor.primitive, x, constant(scaled, w.dtype))
-    return result if bias is None else result + bias * scale
+    return result if bias is None else result + bias
 
 
-def _pointwise(match: Match, value: Value) -> tuple[Node, list[Value]] | None:
-    """The convolution of single pixels that gives the value, and its bias if it has one."""
+def _stays_in_range(weights: Array, scaled: Array) -> bool:
+    """Whether scaling made no weight too large for FP16, and none zero, which would turn an infinite input into NaN."""
+    size = np.abs(scaled)
+    vanishes = (size < ml_dtypes.finfo(weights.dtype).smallest_subnormal) & (weights != 0)
+    return bool(size.max(initial=0) <= np.finfo(FLOAT16).max) and not vanishes.any()
+
+
+def _pointwise(match: Match, value: Value) -> tuple[Node, Value] | None:
+    """The convolution of single pixels that gives the value, and its bias."""
     addition = match.producer(value, "add")
-    product, *bias = (addition and split_constant(addition)) or (value,)
+    product, bias = (addition and split_constant(addition)) or (value, constant(0, value.dtype))
     anchor = _weighted(match, product)
     if anchor is None or not isinstance(conv := anchor.primitive, p.Conv) or product.shape != value.shape:
         return None
@@ -60,16 +71,18 @@ def _pointwise(match: Match, value: Value) -> tuple[Node, list[Value]] | None:
 
 @rule("add", changes_rounding=True)
 def add_by_convolving(match: Match, left: Value, right: Value) -> Value | None:
-    """conv(x, v) + conv(y, w) == conv([x, y], [v, w]). That pays if the sum is the wide tensor."""
+    """conv(x, v) + conv(y, w) == conv([x, y], [v, w]), if that moves less memory."""
     first, second = _pointwise(match, left), _pointwise(match, right)
     if first is None or second is None or left.shape != right.shape or first[0].primitive != second[0].primitive:
         return None
     (x, v), (y, w) = first[0].inputs, second[0].inputs
-    if not sizes.at_most(2 * (x.shape[1] + y.shape[1]), left.shape[1]) or x.dtype != y.dtype:
+    # Apart, one result is written and read back. Together, at worst both inputs are read and written side by side.
+    if not sizes.at_most(x.shape[1] + y.shape[1], left.shape[1]) or x.dtype != y.dtype:
         return None
-    total = emit(first[0].primitive, shaping.concat([x, y], 1), shaping.concat([v, w], 1))
-    biases = first[1] + second[1]
-    return total + functools.reduce(operator.add, biases) if biases else total
+    bias = joined_biases(first[1], second[1])
+    if bias is None:
+        return None
+    return emit(first[0].primitive, shaping.concat([x, y], 1), shaping.concat([v, w], 1)) + bias
 
 
 @rule(p.Conv)

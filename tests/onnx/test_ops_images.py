@@ -33,6 +33,13 @@ def test_conv_transpose(window, strides, dilations, before, after, group, is_fre
     check("ConvTranspose", x, floats(4, 3, *window), floats(3 * group), group=group, output_padding=extra, **movement)
 
 
+@pytest.mark.parametrize(("taps", "stride", "dilation"), [(3, 2, 1), (1, 2, 1), (5, 3, 1), (3, 2, 2), (4, 3, 2)])
+def test_conv_transpose_keeps_an_infinity_to_the_outputs_that_read_it(taps, stride, dilation):
+    x = floats(1, 2, 4, 5)
+    x[0, 0, 1, 1], x[0, 1, 3, 4] = np.inf, np.nan
+    check("ConvTranspose", fed(x), floats(2, 3, taps, taps), strides=[stride] * 2, dilations=[dilation] * 2)
+
+
 @pytest.mark.parametrize("padding", [{"auto_pad": "SAME_UPPER"}, {"auto_pad": "SAME_LOWER"}, {"output_shape": [18]}])
 def test_conv_transpose_finds_its_padding(padding):
     check("ConvTranspose", fed(floats(1, 2, 9), 2), floats(2, 3, 5), strides=[2], **padding)

@@ -71,7 +71,7 @@ def operations(graph):
 )
 def test_identities(body, left):
     numbers = {"one": 1.0, "zero": 0.0, "three": 3.0, "seven": 7.0, "minus": -2.0, "huge": 1.5 * 2**23, "yes": True}
-    graph = simplified(f"(float[N,4] x) => (y) {{ {body} }}", {"x": 9 * floats(3, 4)}, w=np.eye(4, dtype="f"), **numbers)
+    graph = simplified(f"(float[N,4] x) => (y) {{ {body} }}", {"x": 9 * floats(3, 4)}, w=floats(4, 4), **numbers)
     assert operations(graph) == left
 
 

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, TypedDict
 
 from stoker.errors import ModelError
@@ -66,58 +70,99 @@ def conv(x: Value, w: Value, bias: Value | None = None, *, group: int = 1, **mov
     return with_bias(functions.conv(x, w, groups=group, **sliding(x, w.shape[2:], **movement)), bias)
 
 
-def _spread(w: Value, axis: int, gap: int) -> Value:
-    """With `gap - 1` zeros after each tap."""
-    if gap == 1:
-        return w
-    after = [gap - 1 if at == axis + 1 else 0 for at in range(w.rank + 1)]
-    padded = shaping.pad(shaping.unsqueeze(w, axis + 1), [0] * len(after), after)
-    return shaping.reshape(padded, shaping.with_extent(w.shape, axis, w.shape[axis] * gap))
+@dataclass(frozen=True)
+class _Phases:
+    """One axis of a transposed convolution. Outputs of one phase, their position modulo the stride, share taps."""
+
+    taps: Size
+    stride: int
+    dilation: int
+
+    @property
+    def gap(self) -> int:
+        """Between the inputs that an output reads."""
+        return self.dilation // math.gcd(self.stride, self.dilation)
+
+    @property
+    def step(self) -> int:
+        """Between the taps that make it."""
+        return self.stride // math.gcd(self.stride, self.dilation)
+
+    def first_tap(self, phase: Size) -> Size:
+        return phase // (self.stride // self.step) * pow(self.gap, -1, self.step) % self.step
+
+    def window(self, phase: int) -> tuple[Size, Size]:
+        """How many taps the phase has, and how far its last input lies before the output's own."""
+        first = self.first_tap(phase)
+        count = 0 if phase % (self.stride // self.step) else sizes.ceil_div(self.taps - first, self.step)
+        return sizes.maximum(count, 0), first * self.dilation // self.stride
 
 
-def _filters_by_phase(w: Value, strides: Sequence[int], groups: int) -> Value:
-    """The filters of the plain convolution whose channels are `[group, *phase, output]`.
-
-    Outputs at the same position modulo the stride, their phase, are made by the same taps of a transposed filter.
-    """
+def _filters_of(w: Value, groups: int, axes: Sequence[_Phases], phases: range, window: Sequence[Size]) -> Value:
+    """The filters of the plain convolution whose channels are `[group, phase, output]`."""
     inputs, outputs = w.shape[0] // groups, w.shape[1]
-    window = [sizes.ceil_div(taps, stride) for taps, stride in zip(w.shape[2:], strides, strict=True)]
-    missing = [taps * stride - have for taps, stride, have in zip(window, strides, w.shape[2:], strict=True)]
 
     def source(channel: Size, within: Size, *taps: Size) -> list[Size]:
-        group, *phases, output = sizes.unravel(channel, (groups, *strides, outputs))
-        parts = zip(window, taps, strides, phases, strict=True)
-        return [group * inputs + within, output, *((n - 1 - tap) * stride + phase for n, tap, stride, phase in parts)]
+        group, number, output = sizes.unravel(channel, (groups, len(phases), outputs))
+        parts = zip(axes, sizes.unravel(phases[0] + number, [x.stride for x in axes]), window, taps, strict=True)
+        places = (axis.first_tap(phase) + (count - 1 - tap) * axis.step for axis, phase, count, tap in parts)
+        return [group * inputs + within, output, *places]
 
-    shape = (groups * sizes.product(strides) * outputs, inputs, *window)
-    return shaping.view(shaping.pad(w, [0] * w.rank, [0, 0, *missing]), shape, source)
+    return shaping.view(w, (groups * len(phases) * outputs, inputs, *window), source)
 
 
 def _transposed(
     x: Value, w: Value, groups: int, movement: Sliding, starts: Sequence[Size], space: Sequence[Size]
 ) -> Value:
-    """The part of the whole transposed convolution that begins at `starts` and has the sizes `space`."""
+    """The part of the whole transposed convolution that begins at `starts` and has the sizes `space`.
+
+    Neighbouring phases with equal windows are one convolution. To fill up a shorter window with zeros would spread an
+    infinity or a NaN to outputs that never read it.
+    """
     strides, outputs = movement["strides"], w.shape[1]
-    gaps = [gap if stride == 1 else 1 for gap, stride in zip(movement["dilations"], strides, strict=True)]
-    for axis, (gap, kept) in enumerate(zip(movement["dilations"], gaps, strict=True), 2):
-        w = _spread(w, axis, gap // kept)
-    filters = _filters_by_phase(w, strides, groups)
-    before, after, offsets = [], [], []
-    for axis, (start, stride) in enumerate(zip(starts, strides, strict=True)):
-        reach = (filters.shape[2 + axis] - 1) * gaps[axis]
-        skipped = sizes.minimum(start // stride, reach)
-        before.append(reach - skipped)
-        after.append(sizes.maximum((start + space[axis] - 1) // stride + 1 - x.shape[2 + axis], 0))
-        offsets.append(start - skipped * stride)
-    y = functions.conv(
-        x, filters, strides=[1] * len(strides), dilations=gaps, before=before, after=after, groups=groups
-    )
+    axes = list(map(_Phases, w.shape[2:], strides, movement["dilations"]))
+    windows = [[axis.window(phase) for phase in range(axis.stride)] for axis in axes]
+    firsts, lengths = [], []
+    for axis, each, start, extent, size in zip(axes, windows, starts, space, x.shape[2:], strict=True):
+        reaches = [(count - 1) * axis.gap + lag for count, lag in each if count != 0]
+        firsts.append(functools.reduce(sizes.minimum, reaches, start // axis.stride))
+        ends = (size + lag for count, lag in each if count != 0)
+        lengths.append(functools.reduce(sizes.maximum, ends, (start + extent - 1) // axis.stride + 1) - firsts[-1])
+
+    def convolve(phases: range, window: Sequence[Size], lags: Sequence[Size]) -> Value:
+        if 0 in window:
+            shape = (x.shape[0], groups * len(phases) * outputs, *(sizes.maximum(n, 0) for n in lengths))
+            return shaping.full(shape, 0, x.dtype)
+        gaps = [axis.gap for axis in axes]
+        before = [(n - 1) * gap + lag - first for n, gap, lag, first in zip(window, gaps, lags, firsts, strict=True)]
+        ends = zip(firsts, lengths, x.shape[2:], lags, strict=True)
+        after = [first + length - size - lag for first, length, size, lag in ends]
+        filters = _filters_of(w, groups, axes, phases, window)
+        return functions.conv(
+            x, filters, strides=[1] * len(axes), dilations=gaps, before=before, after=after, groups=groups
+        )
+
+    runs = [(window, len(list(run))) for window, run in itertools.groupby(itertools.product(*windows))]
+    # Side by side, the results must be in one order: [group, phase, output], or for several [phase, group, output].
+    is_one = len(runs) == 1
+    runs = runs if is_one or groups == 1 else [(window, 1) for window in itertools.product(*windows)]
+    ends = itertools.accumulate(count for _, count in runs)
+    parts = [
+        convolve(range(end - count, end), *zip(*window, strict=True))
+        for (window, count), end in zip(runs, ends, strict=True)
+    ]
+    y = shaping.concat(parts, 1)
 
     def source(image: Size, channel: Size, *at: Size) -> list[Size]:
-        places = [sizes.divide(n + offset, stride) for n, offset, stride in zip(at, offsets, strides, strict=True)]
-        group, output = (0, channel) if groups == 1 else sizes.divide(channel, outputs)
-        parts = (group, *(phase for _, phase in places), output)
-        return [image, sizes.dot(parts, sizes.strides_of((groups, *strides, outputs))), *(at for at, _ in places)]
+        steps = zip(at, starts, firsts, strides, strict=True)
+        places = [sizes.divide(n + start - first * stride, stride) for n, start, first, stride in steps]
+        phase = sizes.dot([phase for _, phase in places], sizes.strides_of(strides))
+        if is_one and groups > 1:
+            group, output = sizes.divide(channel, outputs)
+            channel = (group * math.prod(strides) + phase) * outputs + output
+        else:
+            channel = phase * groups * outputs + channel
+        return [image, channel, *(at for at, _ in places)]
 
     return shaping.view(y, (x.shape[0], groups * outputs, *(sizes.maximum(n, 0) for n in space)), source)
 

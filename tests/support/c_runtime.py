@@ -81,6 +81,7 @@ def _libraries(names):
         ("set_address", c_int, [c_void_p, c_int, c_void_p, c_size_t]),
         ("write", c_int, [c_void_p, c_int, c_void_p, c_size_t, c_void_p]),
         ("read", c_int, [c_void_p, c_int, c_void_p, c_size_t, c_void_p]),
+        ("seed", None, [c_void_p, c_int64]),
         ("enqueue", c_int, [c_void_p, c_void_p]),
     ):
         function = getattr(library, f"stoker_{name}")
@@ -110,6 +111,9 @@ class CEngine:
         if result in (None, -1):
             raise CFailure(self._library.stoker_last_error().decode())
         return result
+
+    def seed(self, number):
+        self._library.stoker_seed(self.context, number)
 
     def run(self, inputs):
         for number, tensor in enumerate(self._directory.inputs):

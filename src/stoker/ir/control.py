@@ -124,6 +124,7 @@ def loop(
             for at, x in enumerate(initial)
         ]
         with Trace(nested=True) as trace:
+            trace.iterations += (iteration.size,)
             try:
                 result = body(iteration.size, carried)
             except ModelError:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from stoker.ir.dtypes import INT64, DType
+from stoker.ir.dtypes import INT64, UINT64, DType
 from stoker.ir.graph import Graph, Primitive, TensorType
 from stoker.ir.operations import OPERATIONS
 from stoker.ir.sizes import Shape, Size, Symbol, maximum, substitute, total
@@ -58,6 +58,14 @@ class Index(Primitive):
 
     def at(self, index: Sequence[Size]) -> Size:
         return _at(self.formula, index)
+
+
+@dataclass(frozen=True)
+class RandomState(Primitive):
+    """`uint64[2]`: the engine's seed, and a number that is new in each run. Random operators are hashes of these."""
+
+    def infer(self, *inputs: TensorType) -> Types:
+        return (TensorType(UINT64, (2,)),)
 
 
 @dataclass(frozen=True)

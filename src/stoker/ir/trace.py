@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar, Token
 from typing import TypeAlias
@@ -36,6 +37,8 @@ class Trace:
         self.parent = current() if nested else None
         self.fold: bool = self.parent.fold if self.parent else fold
         self.origin: Origin = self.parent.origin if self.parent else Origin()
+        self.iterations: tuple[Size, ...] = self.parent.iterations if self.parent else ()  # Of the Loops around it.
+        self.draws: Counter[Hashable] = self.parent.draws if self.parent else Counter()  # By random node, so far.
         self.nodes: list[Node] = []
         self._known: dict[Hashable, tuple[Value, ...]] = {}
         self._token: Token[Trace | None] | None = None

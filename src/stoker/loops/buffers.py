@@ -12,7 +12,7 @@ from stoker.ir.graph import Graph
 from stoker.ir.sizes import Shape, Size
 
 ALIGNMENT = 256
-"""Bytes. Every buffer is aligned to this but the inputs and outputs, which are aligned only to their element."""
+"""Bytes. Inputs, outputs and the random state are aligned only to their element, and every other buffer to this."""
 
 
 class Storage(enum.Enum):
@@ -22,6 +22,8 @@ class Storage(enum.Enum):
     """Filled when the engine loads, by its `recipe`."""
     TEMPORARY = enum.auto()
     """Lives from the first step that mentions it to the last, and starts out as garbage."""
+    RANDOM_STATE = enum.auto()
+    """Seeded by the runtime, and kept from one run to the next."""
     CONSTANT = enum.auto()
     """A constant of the portable graph, row-major, where the engine file holds it. Only recipes read these."""
 
@@ -50,7 +52,7 @@ class Buffer:
 
     @property
     def is_aligned(self) -> bool:
-        return self.storage not in (Storage.INPUT, Storage.OUTPUT)
+        return self.storage not in (Storage.INPUT, Storage.OUTPUT, Storage.RANDOM_STATE)
 
     def __repr__(self) -> str:
         return f"<{self.storage.name.lower()} {self.name}: {self.dtype.name}{list(self.shape)}>"

@@ -46,6 +46,8 @@ def _is_same_in_every_row(formula: Size, value: Value, index: Shape, batch: Symb
 
 def _keeps_rows(node: Node, batch: Symbol) -> bool:
     primitive = node.primitive
+    if isinstance(primitive, p.RandomState):
+        return False  # Joined requests would share a draw.
     if isinstance(primitive, p.Require | p.Index | p.Sizes):
         return True  # A tensor of sizes is judged where it is used.
     if primitive.bodies or len(node.outputs) != 1 or isinstance(primitive, p.HostCall):

@@ -46,8 +46,24 @@ def schedule(model: Model, hints: Mapping[Symbol, int], widths: Widths) -> Progr
         )
     )
     memory.placements.update(zip(graph.inputs, map(whole, inputs), strict=True))
+    first = _advance_random_state(graph, memory, hints)
     steps = _Scheduler(graph, memory, hints, widths).run([whole(buffer) for buffer in outputs])
-    return Program(inputs, outputs, steps, hints)
+    return Program(inputs, outputs, (*first, *steps), hints)
+
+
+def _advance_random_state(graph: Graph, memory: Memory, hints: Mapping[Symbol, int]) -> list[Step]:
+    """Takes this run's copy of the state, and counts the run. Kernels do it, so that a replayed CUDA graph does too."""
+    nodes = [node for node in graph.walk() if isinstance(node.primitive, p.RandomState)]
+    if not nodes:
+        return []
+    value = nodes[0].output
+    state, copy = Buffer(value.dtype, value.shape, Storage.RANDOM_STATE), laid_out(value, value.dtype)
+    memory.placements.update((node.output, copy) for node in nodes)
+    space = Space.over(value.shape)
+    taking = store(copy.buffer, space.index[0], scalars.load(state, space.index[0]))
+    counting = store(state, 1, scalars.apply("add", scalars.load(copy.buffer, 1), scalars.literal(1, value.dtype)))
+    nests = [nest_over(space, [0], [taking]), nest_over(Space.over(()), [], [counting])]
+    return [NestRegion(nests, nodes[:1], value, copy, hints)]
 
 
 def recipe_nests(weight: Buffer) -> list[Nest]:
@@ -98,6 +114,8 @@ class _Scheduler:
             case p.HostCall(name, attributes):
                 inputs = tuple(self._own_buffer(value) for value in node.inputs)
                 self.steps.append(Call(name, attributes, inputs, self._new_buffers(node.outputs), node.origin))
+            case p.RandomState():
+                pass
             case p.If():
                 self._branch(node, node.primitive)
             case p.Loop():

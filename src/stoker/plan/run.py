@@ -22,12 +22,12 @@ from stoker.plan.branches import Branches, stays_in_the_queue
 from stoker.plan.commands import Kind, Operand
 from stoker.plan.fetched_sizes import FetchedSizes
 from stoker.plan.launches import KernelTable, Launcher
-from stoker.plan.lifetimes import find_lifetimes, launches_of
+from stoker.plan.lifetimes import find_lifetimes, launched_buffers, launches_of
 from stoker.plan.memory import Memory
 from stoker.plan.repeating import Repetition
 from stoker.plan.shapes import Shapes
 from stoker.plan.step_writer import StepWriter
-from stoker.runtime.abi import Part, Request, Word
+from stoker.runtime.abi import Part, Request, Status, Word
 
 _GUARDED_ALIGNMENT = 16
 
@@ -70,6 +70,7 @@ class Run(StepWriter):
         can_repeat = never_waits and self.sized_afterwards == self._late_outputs
         repetition = Repetition(shapes, self, list(self._records.values())) if can_repeat else None
         with self._unless_part(Part.SHAPES):
+            self._place_random_state(steps)
             if repetition:
                 repetition.attempt(marks=bool(self.sized_afterwards))
             for symbol in _defined_symbols([*steps, *self._unread]):
@@ -106,6 +107,14 @@ class Run(StepWriter):
         with self.f.when(functools.reduce(operator.and_, (self.state[Word.PART] != part for part in parts))):
             yield
             self.flush()
+
+    def _place_random_state(self, steps: Sequence[Step]) -> None:
+        for buffer in dict.fromkeys(launched_buffers(launches_of(steps))):
+            if buffer.storage is Storage.RANDOM_STATE:
+                self.memory.addresses[buffer] = Operand(Word.DEVICE_STATUS, 8 * Status.SEED)
+                with self.f.when(self.words(self.state[Word.STATUS])[Status.IS_SEEDED] == 0):
+                    self.add(Kind.SERVE, Request.SEED, 0, 0, 0)
+                    self.flush()
 
     def _place_buffers(self, steps: Sequence[Step]) -> None:
         late_outputs, addresses = self._late_outputs, self.memory.addresses

@@ -24,6 +24,7 @@ LIBRARY = "cuBLASLt"  # The name of a kernel that has no code. A runtime that ca
 
 POOL_BYTES = 1 << 16
 STATUS_BYTES = 64
+RUN_NUMBER_BITS = 40  # The bits above these number an engine's states, in the order of their first draws.
 UNKNOWN = -1  # A dimension that only the run itself decides.
 
 ON_HOST = 1  # A tensor's flag: its address is a host address on a GPU too.
@@ -41,7 +42,7 @@ class Word(IntEnum):
     KERNELS = 2  # An array with the address, or the CUfunction, of each kernel.
     POOL = 3
     THREADS = 4
-    STATUS = 5  # Where kernels report a fault: the message's number, in 32 bits.
+    STATUS = 5  # The address of the words of `Status`.
     DEVICE_STATUS = 6  # The same memory, as the GPU addresses it.
     DRIVER = 7  # An array with the address of each of `DRIVER_FUNCTIONS`.
     CUDA_CONTEXT = 8
@@ -74,6 +75,15 @@ class Word(IntEnum):
     TENSORS = 48
 
 
+class Status(IntEnum):
+    """The words of a block of host memory that kernels can reach."""
+
+    FAULT = 0  # The number of the message for what a kernel has found, in 32 bits.
+    IS_SEEDED = 1
+    SEED = 2  # This and the next are the `RandomState` of the portable graph.
+    RUN_NUMBER = 3
+
+
 class Request(IntEnum):
     """What a plan asks of its runtime, with the meaning of `FIRST`, `SECOND` and `THIRD`."""
 
@@ -85,6 +95,7 @@ class Request(IntEnum):
     POLL = 6  # A chance to notice signals, given a few times a second while a Loop runs.
     MULTIPLY = 7  # Address of `cublas.Operands`, word for that of the `cublas.Call`. Only if `LIBRARY` is not null.
     CAPTURED = 8  # The caller is capturing the stream, so a graph of theirs will use the blocks that the state has now.
+    SEED = 9  # The run is to draw random numbers, and `IS_SEEDED` is 0.
 
 
 class Part(IntEnum):

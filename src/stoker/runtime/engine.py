@@ -9,7 +9,7 @@ import numpy as np
 from .captures import release_unused
 from .context import Context, Pause
 from .engine_file import EngineFile, Path, Source
-from .errors import StokerError
+from .errors import InputError, StokerError
 from .host import byte_count, memory_limit
 from .program import Program, Settings
 from .selection import NoCodeError, choose_target, parse_device
@@ -140,6 +140,15 @@ class Engine:
         """For running on addresses and streams of one's own."""
         return Context(self._loaded(), profile)
 
+    def seed(self, number: Optional[int] = None) -> None:
+        """Starts every random operator's sequence again. `number` seeds those that have no seed of their own.
+
+        Without it, and after loading, they have a seed from the operating system.
+        """
+        if number is not None and not (isinstance(number, (int, np.integer)) and 0 <= number < 1 << 64):
+            raise InputError(f"the seed must be a whole number from 0 to 2**64 - 1, not {number!r}.")
+        self._loaded().seed(None if number is None else int(number))
+
     def release_memory(self) -> None:
         """Frees the working memory that `run` keeps between calls."""
         del self._idle[:]
@@ -181,6 +190,7 @@ class Engine:
                 has_graph = program.gpu is None or count + 1 >= _RUNS_UNTIL_A_GRAPH
                 if has_graph and time.perf_counter() - start > _WARM_UP_SECONDS:
                     break
+        self.seed()
 
 
 def with_own_ranks(results: Dict[str, Any]) -> Dict[str, Any]:

@@ -2,14 +2,17 @@
 
 import ctypes
 import functools
+import itertools
 import json
+import os
+import weakref
 from ctypes import c_int64, c_void_p
-from typing import Any, Callable, Dict, Mapping, NamedTuple, Optional, Sequence
+from typing import Any, Callable, Dict, Mapping, MutableSet, NamedTuple, Optional, Sequence
 
 import numpy as np
 
 from . import abi, cublas
-from .abi import Request, Word
+from .abi import Request, Status, Word
 from .cuda import Driver
 from .elf import Library, entry_point
 from .engine_file import EngineFile
@@ -27,13 +30,17 @@ _COPY_THREADS = 8  # A core copies some 8 GB/s, and PCIe 5 carries 55.
 
 
 class Settings(NamedTuple):
-    """How an engine is loaded. Tests replace `driver` and `memory` with fakes."""
+    """How an engine is loaded. Tests replace `driver` and `memory` with fakes.
+
+    With `repeats_draws`, every run draws the random numbers of the first after `seed(0)`, so runs can be compared.
+    """
 
     device: str = "auto"
     threads: Optional[int] = None
     callbacks: Mapping[str, Callback] = {}
     driver: Optional[Driver] = None
     memory: HostMemory = HostMemory()
+    repeats_draws: bool = False
 
 
 class Program:
@@ -47,6 +54,8 @@ class Program:
         self.records = abi.tensor_records([len(tensor.shape) for tensor in self.tensors])
         if len(code.tensor_flags) != len(self.tensors) or not self.records[-1] <= code.state_words < 1 << 28:
             raise file.damaged("its code does not fit its tensors")
+        self._seeded: MutableSet[State] = weakref.WeakSet()
+        self.seed()
         self._cublas: Optional[cublas.Cublas] = None
         self._details: Optional[Dict[str, Any]] = None
         self._pool = shared_pool(code.pool) if code.pool else None
@@ -88,9 +97,27 @@ class Program:
         state = self._blank_state()
         state.words[Word.WEIGHTS] = self._weights.words[Word.WEIGHTS]
         state.handlers[Request.MULTIPLY] = self._multiply
+        state.handlers[Request.SEED] = self._seed_state
         for pick in self.code.picks:
             state.words[pick.word] = pick.value
         return state
+
+    def seed(self, number: Optional[int] = None) -> None:
+        self._seed = int.from_bytes(os.urandom(8), "little") if number is None else number
+        self._state_numbers = itertools.count()
+        for state in list(self._seeded):
+            state.status[Status.IS_SEEDED] = 0
+
+    def _seed_state(self, state: State, *_: int) -> None:
+        words = state.status
+        if self.gpu is not None and state in self._seeded and not self.gpu.is_capturing(state.words[Word.STREAM]):
+            self.gpu.synchronize(state.words[Word.STREAM])  # A run in flight has yet to count itself.
+        self._seeded.add(state)
+        if self.settings.repeats_draws:
+            words[Status.SEED] = words[Status.RUN_NUMBER] = 0
+        else:
+            words[Status.SEED], words[Status.RUN_NUMBER] = self._seed, next(self._state_numbers) << abi.RUN_NUMBER_BITS
+            words[Status.IS_SEEDED] = 1
 
     def _multiply(self, state: State, address: int, word: int, _: int) -> None:
         assert self._cublas is not None

@@ -121,7 +121,7 @@ def _save(path: str, engine: Engine, picks: Picks) -> None:
 
 
 def tune(path: str, stored: Stored, settings: Optional[Settings] = None) -> None:
-    engine = load(path, settings)
+    engine = load(path, (settings or Settings())._replace(repeats_draws=True))
     problems = mismatches(engine.run(stored.inputs), stored)
     if problems:
         raise StokerError(f"the engine fails its self-test, so it is not tuned: {'; '.join(problems)}")

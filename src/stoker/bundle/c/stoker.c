@@ -16,6 +16,7 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <time.h>
 #include <unistd.h>
 
 /* Each part builds on those before it. */
@@ -223,6 +224,9 @@ static stoker_engine *load(const char *path, stoker_device device, int ordinal, 
         return fail("stoker_load takes a path, and from 0 to %d threads.", MOST_THREADS), (stoker_engine *)NULL;
     stoker_engine *engine = (stoker_engine *)zeroed(1, sizeof(stoker_engine));
     if (!engine) return NULL;
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    engine->seed = ((int64_t)now.tv_sec * 1000000000 + now.tv_nsec) ^ (int64_t)getpid() << 40;
     engine->ordinal = ordinal;
     engine->threads = threads ? threads : default_threads();
     int failed = load_engine(engine, path, device);

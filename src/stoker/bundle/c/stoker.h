@@ -63,6 +63,9 @@ int stoker_set_address(stoker_context *context, int tensor, void *address, size_
 int stoker_write(stoker_context *context, int tensor, const void *source, size_t bytes, void *stream);
 int stoker_read(stoker_context *context, int tensor, void *destination, size_t bytes, void *stream);
 
+/* Starts the context's random operators again, as Python's `engine.seed` does. No run of it may be in flight. */
+void stoker_seed(stoker_context *context, uint64_t seed);
+
 /* Runs on the CPU, or queues the run on a CUDA stream, which may be NULL. A run that fails fills its outputs with NaN
  * or the integer furthest from zero. What the GPU finds later is reported by the next call that takes a stream. */
 int stoker_enqueue(stoker_context *context, void *stream);

@@ -5,6 +5,7 @@ enum {
     COPY_TASK_BYTES = 65536,
     POOL_BYTES = 65536,
     STATUS_BYTES = 64,
+    RUN_NUMBER_BITS = 40,
     UNKNOWN = -1,
     ON_HOST = 1,
     DECIDES_SHAPES = 2,
@@ -51,6 +52,13 @@ enum {
 };
 
 enum {
+    STATUS_FAULT = 0,
+    STATUS_IS_SEEDED = 1,
+    STATUS_SEED = 2,
+    STATUS_RUN_NUMBER = 3
+};
+
+enum {
     REQUEST_RESIZE = 1,
     REQUEST_READ = 2,
     REQUEST_PLACE = 3,
@@ -58,7 +66,8 @@ enum {
     REQUEST_PAUSE = 5,
     REQUEST_POLL = 6,
     REQUEST_MULTIPLY = 7,
-    REQUEST_CAPTURED = 8
+    REQUEST_CAPTURED = 8,
+    REQUEST_SEED = 9
 };
 
 enum {

@@ -19,6 +19,7 @@ struct stoker_engine {
     entry_point shapes, run, close;
     gpu opened, *device; /* `device` is NULL on a CPU. */
     stoker_context *weights;
+    int64_t seed, seeded_contexts;
     char warning[MESSAGE_BYTES];
 };
 
@@ -110,6 +111,19 @@ static int place_tensor(stoker_context *context, int64_t tensor, int64_t bytes) 
     return 0;
 }
 
+static int seed_context(stoker_context *context, int64_t seed, int64_t *seeded_contexts) {
+    volatile int64_t *status = status_of(context);
+    status[STATUS_SEED] = seed;
+    status[STATUS_RUN_NUMBER] = __atomic_fetch_add(seeded_contexts, 1, __ATOMIC_RELAXED) << RUN_NUMBER_BITS;
+    status[STATUS_IS_SEEDED] = 1;
+    return 0;
+}
+
+void stoker_seed(stoker_context *context, uint64_t seed) {
+    int64_t first = 0;
+    seed_context(context, (int64_t)seed, &first);
+}
+
 static int answer(stoker_context *context, int64_t request, int64_t first, int64_t second, int64_t third) {
     const engine_file *file = &context->engine->file;
     switch (request) {
@@ -118,6 +132,7 @@ static int answer(stoker_context *context, int64_t request, int64_t first, int64
         return read_at(file, (void *)(intptr_t)first, file->start.weights.offset + (uint64_t)second, (uint64_t)third);
     case REQUEST_PLACE: return place_tensor(context, first, second);
     case REQUEST_CALL: return fail("the engine calls a Python function, and so runs only from Python.");
+    case REQUEST_SEED: return seed_context(context, context->engine->seed, &context->engine->seeded_contexts);
     case REQUEST_CAPTURED:
         for (block *each = context->blocks; each; each = each->next) each->is_captured = 1;
         return 0;

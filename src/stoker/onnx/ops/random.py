@@ -1,7 +1,7 @@
 """Random operators and Dropout.
 
-Each number is a hash of the seed and of the element's position, so it is the same on every target and in every run. A
-node without a seed takes one from its name.
+Each number is a hash of the node's seed, the run's number, the round of each Loop around the node, and the element's
+position. So a seed gives the same sequence on every target. A node without one takes the engine's, and its own name.
 """
 
 from __future__ import annotations
@@ -10,7 +10,6 @@ import functools
 import hashlib
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import ml_dtypes
@@ -19,7 +18,9 @@ from stoker.ir import functions, shaping, sizes
 from stoker.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, UINT64, DType, working_dtype
 from stoker.ir.graph import Value
 from stoker.ir.narrow import convert
+from stoker.ir.primitives import RandomState
 from stoker.ir.sizes import Size
+from stoker.ir.trace import constant, current, emit
 from stoker.onnx.ops.numerics import is_zero, reduce_away, widen
 from stoker.onnx.registry import onnx_op
 from stoker.onnx.tensors import dtype_of
@@ -29,21 +30,34 @@ _INCREMENT = 0x9E3779B97F4A7C15
 _ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
 
 
-@dataclass(frozen=True)
+def _mixed(state: Value) -> Value:
+    for shift, multiplier in _ROUNDS:
+        state = (state ^ (state >> shift)) * multiplier
+    return state ^ (state >> 31)
+
+
+def _advanced(state: Value, steps: Value) -> Value:
+    return _mixed(functions.cast(steps, UINT64) * _INCREMENT + state)
+
+
 class _Source:
-    seed: float | None
-    node_name: str
+    """One draw of a node. A function's node, or one in a Loop's peeled round, is traced several times."""
+
+    def __init__(self, seed: float | None, node_name: str) -> None:
+        trace, state = current(), emit(RandomState())
+        engine_seed, run = (shaping.reshape(shaping.narrow(state, 0, at, 1), ()) for at in range(2))
+        trace.draws[seed, node_name] += 1
+        label = repr((node_name if seed is None else float(seed), trace.draws[seed, node_name]))
+        key = constant(int.from_bytes(hashlib.blake2b(label.encode(), digest_size=8).digest(), "big"), UINT64)
+        rounds = (shaping.from_sizes([iteration], ()) for iteration in trace.iterations)
+        self._key = functools.reduce(_advanced, [engine_seed] * (seed is None) + [run, *rounds], key)
 
     def uniform(self, shape: Sequence[Size], dtype: DType, stream: int = 0) -> Value:
         """Floats from 0 up to, but not including, 1. Each stream is independent of the others."""
-        key = repr((self.node_name if self.seed is None else float(self.seed), stream))
-        start = int.from_bytes(hashlib.blake2b(key.encode(), digest_size=8).digest())
-        position = shaping.indexed(shape, lambda *at: sizes.dot(at, sizes.strides_of(shape)))
-        state = functions.cast(position, UINT64) * _INCREMENT + start
-        for shift, multiplier in _ROUNDS:
-            state = (state ^ (state >> shift)) * multiplier
+        first = 1 + stream * sizes.product(shape)
+        position = shaping.indexed(shape, lambda *at: first + sizes.dot(at, sizes.strides_of(shape)))
         bits: int = ml_dtypes.finfo(dtype).nmant + 1
-        whole = functions.cast((state ^ (state >> 31)) >> (64 - bits), INT64)
+        whole = functions.cast(_advanced(self._key, position) >> (64 - bits), INT64)
         return functions.cast(whole, working_dtype(dtype)) * math.ldexp(1, -bits)
 
 

@@ -5,11 +5,13 @@ import onnx
 import pytest
 
 import stoker
+from stoker.bundle.writing import write_bundle
 from stoker.ir.evaluate import evaluate
 from stoker.plan.graph_format import read_model
+from stoker.runtime.selftest import run_selftest
 from tests.support.c_runtime import CMachine
 from tests.support.gpu_contexts import Bound
-from tests.support.onnx_models import build, parse
+from tests.support.onnx_models import build, floats, parse
 from tests.support.plans import Machine
 
 FEED = {"x": np.zeros(8, np.float32)}
@@ -96,6 +98,28 @@ def test_each_call_of_a_function_has_a_stream_of_its_own():
         main (float[8] x) => (float[8] a, float[8] b) { a = own.Noise(x)  b = own.Noise(x) }
         <domain: "own", opset_import: ["": 17]> Noise (x) => (y) { y = RandomUniformLike(x) }"""
     assert are_all_different(draws(build(onnx.parser.parse_model(text))))
+
+
+NOISY = """(float[N,8] x) => (y, kept) {
+    h = MatMul(x, w)  same = Dropout(h)  noise = RandomNormalLike<scale = 2.0>(same)  s = Add(same, noise)
+    y = MatMul(s, w)  kept = Dropout(x, half, yes) }"""
+
+
+def noisy(scale=1):
+    return parse(NOISY, w=floats(8, 8) * scale, half=np.float32(0.5), yes=np.bool_(True))
+
+
+def test_verify_gives_onnxruntime_the_engines_numbers_and_still_finds_faults():
+    engine, inputs = build(noisy()), [{"x": floats(rows, 8)} for rows in (3, 5)]
+    assert stoker.verify(noisy(), engine, inputs=inputs).passed
+    wrong = stoker.verify(noisy(scale=1.1), engine, inputs=inputs)
+    assert not wrong.passed and wrong.fault.node == "MatMul_h"
+
+
+def test_a_bundles_self_test_passes(tmp_path, capsys):
+    write_bundle(build(noisy()), "noisy", tmp_path, {"x": floats(3, 8)})
+    assert run_selftest(str(tmp_path / "noisy.engine"), str(tmp_path / "selftest.npz")) == 0
+    assert "not compared" not in capsys.readouterr().out
 
 
 def test_a_seed_is_a_whole_number(model):

@@ -8,7 +8,7 @@ from typing import Any
 from stoker.ir import sizes
 from stoker.ir.dtypes import INTEGERS
 from stoker.ir.graph import Model, Value
-from stoker.ir.primitives import Gather, Map, Reshape, View
+from stoker.ir.primitives import Gather, Map, RandomState, Reshape, View
 from stoker.ir.sizes import Symbol
 from stoker.optimize.rows import rows_are_independent
 
@@ -18,6 +18,7 @@ def describe(model: Model, hints: Mapping[Symbol, int]) -> dict[str, Any]:
     limits = _index_limits(model, hints)
     return {
         "rows_independent": rows_are_independent(model.graph),
+        "is_random": any(isinstance(node.primitive, RandomState) for node in model.graph.walk()),
         "usual_shapes": {name: [sizes.evaluate(n, hints) for n in value.shape] for name, value in inputs.items()},
         "index_limits": {name: limits[value] for name, value in inputs.items() if value in limits},
         "output_limits": _output_limits(model),

@@ -9,6 +9,7 @@ import numpy as np
 
 from .engine import Engine, load
 from .errors import EngineFileError, StokerError
+from .program import Settings
 from .tables import dtype_named
 
 _SAMPLE_ELEMENTS = 4096
@@ -90,7 +91,7 @@ def latency(engine: Engine, inputs: Mapping[str, np.ndarray]) -> float:
 
 
 def _problem(engine_path: str, data_path: str) -> Optional[str]:
-    engine, stored = load(engine_path), read_stored(data_path)
+    engine, stored = load(engine_path, Settings(repeats_draws=True)), read_stored(data_path)
     print(f"Loaded for {engine.device} ({engine.target['name']}).")
     results = engine.run(stored.inputs)
     for name in results:

@@ -17,6 +17,7 @@ from stoker.runtime import Engine, RunError
 from stoker.samples import made_up_inputs
 from stoker.verification.comparison import Bar, compare
 from stoker.verification.diagnosis import diagnose, save_fault
+from stoker.verification.draws import with_draws_fixed
 from stoker.verification.reference import Reference, downstream_of, nodes_within
 from stoker.verification.replay import replay
 from stoker.verification.report import Comparison, Report, Run
@@ -80,11 +81,16 @@ def verify_engine(
     fault_path: str | os.PathLike[str] | None,
 ) -> Report:
     _check_kinship(model, engine)
-    reference, bar = Reference(model), _bar(model, engine, tolerance)
+    is_random, source = engine.header.get("is_random"), model
+    reference, bar = None if is_random else Reference(model), _bar(model, engine, tolerance)
     ranked, chosen = downstream_of(model.graph, _RANKING), downstream_of(model.graph, (*_RANKING, *_CHOOSING))
     runs: list[Run] = []
-    failing: Mapping[str, Array] | None = None
+    failing: tuple[onnx.ModelProto, Mapping[str, Array]] | None = None
     for label, sample in _made_up(engine) if inputs is None else read_samples(inputs, engine.inputs, "input set"):
+        if reference is None or is_random:
+            engine.seed(0)
+            model = with_draws_fixed(source, sample)
+            reference, label = Reference(model), f"{label}, with the engine's random numbers"
         try:
             got = engine.run(sample)
         except RunError as error:
@@ -97,12 +103,17 @@ def verify_engine(
             )
         runs.append(Run(label, {name: array.shape for name, array in sample.items()}, outputs))
         if failing is None and not runs[-1].passed:
-            failing = sample
+            failing = model, sample
     fault = None
     if failing is not None:
-        found = replay(model, engine, failing)
+        model, sample = failing
+        if is_random:
+            engine.seed(0)
+        found = replay(model, engine, sample)
         fault = diagnose(model, engine, found)
         if fault is not None and fault_path is not None:
             save_fault(model, found, fault, Path(fault_path))
             fault = dataclasses.replace(fault, saved=str(fault_path))
+    if is_random:
+        engine.seed()
     return Report(engine.device, engine.header["precision"], tuple(runs), fault)

@@ -1,5 +1,7 @@
 """Random operators draw anew in each run and in each round of a Loop, and a seed makes the sequence repeat."""
 
+from pathlib import Path
+
 import numpy as np
 import onnx
 import pytest
@@ -117,7 +119,7 @@ def test_verify_gives_onnxruntime_the_engines_numbers_and_still_finds_faults():
 
 
 def test_a_bundles_self_test_passes(tmp_path, capsys):
-    write_bundle(build(noisy()), "noisy", tmp_path, {"x": floats(3, 8)})
+    write_bundle(build(noisy()), Path("noisy.engine"), tmp_path, {"x": floats(3, 8)})
     assert run_selftest(str(tmp_path / "noisy.engine"), str(tmp_path / "selftest.npz")) == 0
     assert "not compared" not in capsys.readouterr().out
 

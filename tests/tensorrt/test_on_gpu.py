@@ -62,7 +62,7 @@ def test_an_engine_works_in_a_context_of_the_scripts_own_as_pycuda_makes():
         assert Gpu().context == own != primary.context
         assert_right(infer(static_context(), {"image": random(*SHAPE)})[0], random(*SHAPE))
     finally:
-        primary.__exit__()
+        primary.driver.handle("cuCtxPopCurrent_v2")
 
 
 @trt.plugin.register("tests::square")

@@ -106,10 +106,10 @@ def verify_engine(
             failing = model, sample
     fault = None
     if failing is not None:
-        model, sample = failing
+        model, feed = failing
         if is_random:
             engine.seed(0)
-        found = replay(model, engine, sample)
+        found = replay(model, engine, feed)
         fault = diagnose(model, engine, found)
         if fault is not None and fault_path is not None:
             save_fault(model, found, fault, Path(fault_path))

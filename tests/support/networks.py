@@ -154,7 +154,8 @@ class Bench:
         results = self.run()
         assert results is not None, self.logger.text
         for tensor, actual, wanted in zip(outputs, results[-len(outputs) :], expected, strict=True):
-            np.testing.assert_allclose(actual, wanted, rtol=1e-4, atol=1e-5, strict=True)
+            assert (actual.dtype, actual.shape) == (wanted.dtype, wanted.shape)
+            np.testing.assert_allclose(actual, wanted, rtol=1e-4, atol=1e-5)
             assert trt.nptype(tensor.dtype) == actual.dtype
             assert all(size in (-1, real) for size, real in zip(tensor.shape, actual.shape, strict=True))
         assert "ERROR" not in self.logger.text

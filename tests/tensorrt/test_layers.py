@@ -50,6 +50,15 @@ def test_deconvolution(bench, network):
     bench.check(network.add_deconvolution_nd(bench.input(X), 3, (2, 2), kernel), expected, stride_nd=(2, 2))
 
 
+@pytest.mark.parametrize(
+    ("mode", "kernel", "expected"),
+    [("SAME_UPPER", [1], [1, 0, 2]), ("SAME_UPPER", [1, 2, 3], [1, 2, 5, 4]), ("SAME_LOWER", [1, 2, 3], [2, 5, 4, 6])],
+)
+def test_deconvolution_with_same_padding(bench, network, mode, kernel, expected):
+    layer = network.add_deconvolution_nd(bench.input(np.float32([[[[1, 2]]]])), 1, (1, len(kernel)), np.float32(kernel))
+    bench.check(layer, np.float32([[[expected]]]), stride_nd=(1, 2), padding_mode=trt.PaddingMode[mode])
+
+
 @pytest.mark.parametrize(("kind", "blend"), [("MAX", 0), ("AVERAGE", 1), ("MAX_AVERAGE_BLEND", 0.25)])
 def test_pooling(bench, network, kind, blend):
     windows = padded_windows(X, 3, 1, 1, np.nan)
@@ -104,6 +113,7 @@ def test_integers_of_two_widths_divide_towards_minus_infinity(bench, network):
 def test_unary(bench, network, op):
     name = op.name.lower()
     special = {"recip": np.reciprocal, "neg": np.negative, "erf": ERF, "not": np.logical_not}
+    special |= {f"a{each}": getattr(np, f"arc{each}") for each in ("sin", "cos", "tan", "sinh", "cosh", "tanh")}
     x = X > 0 if name == "not" else abs(X) % 0.9 + (1.05 if name == "acosh" else 0.05)
     bench.check(network.add_unary(bench.input(x), op), (special.get(name) or getattr(np, name))(x))
 
@@ -199,6 +209,28 @@ def test_gathers_and_scatters(bench, network):
     bench.check(layer, np.int32([[1, 9]]), axis=1)
 
 
+def test_a_gather_gives_zero_outside_its_data_and_broadcasts_a_batch_of_one(bench, network):
+    matrix, indices = X[0, 0, :2, :3], np.int32([[1, 3, -1], [-4, 0, 9]])
+    data, picks, inside = bench.input(matrix), bench.input(indices), np.float32([[1, 0, 1], [0, 1, 0]])
+    bench.check(network.add_gather(data, picks, 1), matrix[:, indices % 3] * inside)
+    by_row = np.take_along_axis(matrix, indices % 3, 1) * inside
+    bench.check(network.add_gather_v2(data, picks, trt.GatherMode.ELEMENT), by_row, axis=1)
+    bench.check(network.add_gather(data, picks, 1), by_row, num_elementwise_dims=1)
+    bench.check(network.add_gather(data, bench.constant([[2]]), 1), matrix[:, 2:], num_elementwise_dims=1)
+    pairs = bench.input(np.int32([[1, 2], [2, 1]]))
+    bench.check(network.add_gather_v2(data, pairs, trt.GatherMode.ND), np.float32([matrix[1, 2], 0]))
+
+
+def test_resize_obeys_its_last_setting_and_samples_by_the_ratio_of_sizes(bench, network):
+    layer = network.add_resize(bench.input(np.float32([0, 1, 2])))
+    bench.check(layer, np.float32([0, 0.75, 1.5, 2]), shape=(9,), scales=[1.6], resize_mode=trt.ResizeMode.LINEAR)
+
+
+def test_shapes_are_int32_before_release_10(bench, network, monkeypatch):
+    monkeypatch.setattr(trt, "__version__", "8.6.1")
+    bench.check(network.add_shape(bench.input(X)), np.int32(X.shape))
+
+
 def test_casts(bench, network):
     bench.check(network.add_cast(bench.input(X), trt.int32), X.astype(np.int32))
     identity = network.add_identity(bench.input(X))
@@ -270,6 +302,13 @@ def test_nms(bench, network, own_boxes):
     bench.check(layer, np.int32([[0, 1, 2], [1, 0, 0]]), np.int32(2), topk_box_limit=1)
 
 
+def test_nms_considers_5000_boxes(bench, network):
+    corners = np.arange(2100, dtype=np.float32).reshape(1, -1, 1) + np.float32([0, 0, 0.5, 0.5])
+    layer = network.add_nms(bench.input(corners), bench.input(3000 - corners[..., :1]), bench.constant(5000))
+    assert layer.topk_box_limit == 5000
+    bench.check(layer, np.int32([[0, 0, box] for box in range(2100)]), np.int32(2100))
+
+
 def test_grid_sample(bench, network):
     grid = np.float32([[[[-1, -1], [1, 1]]]] * 2)
     expected = np.stack([X[:, :, :1, 0], X[:, :, -1:, -1]], -1)
@@ -295,7 +334,14 @@ def test_normalization(bench, network, shape, axes, groups, plain):
 def test_reverse_sequence(bench, network):
     expected = X.copy()
     expected[0, :, :3], expected[1] = X[0, :, 2::-1], X[1, :, ::-1]
-    bench.check(network.add_reverse_sequence(bench.input(X), bench.input(np.int32([3, 5]))), expected, sequence_axis=2)
+    bench.check(
+        network.add_reverse_sequence(bench.input(X), bench.input(np.int32([3, 5]))),
+        expected,
+        batch_axis=0,
+        sequence_axis=2,
+    )
+    square = X[0, 0, :3, :3]
+    bench.check(network.add_reverse_sequence(bench.input(square), bench.input(np.int32([3, 3, 3]))), square[::-1])
 
 
 def test_assertion(bench, network):

@@ -76,7 +76,9 @@ def test_renaming_reshaping_and_retyping(bench, parsed):
     bench.feeds = {"gated": X.astype(np.float16)}
     assert y.shape == (2, 4)
     assert [output.name for output in bench.model().graph.output] == ["scores"]
-    np.testing.assert_allclose(bench.run()[0], expected().astype(np.float16), atol=2e-3, strict=True)
+    actual, wanted = bench.run()[0], expected().astype(np.float16)
+    assert (actual.dtype, actual.shape) == (wanted.dtype, wanted.shape)
+    np.testing.assert_allclose(actual, wanted, atol=2e-3)
 
 
 def test_marking_an_inner_tensor_leaves_the_rest(bench, parsed):

@@ -1,8 +1,6 @@
 """Unchanged programs through `python -m stoker.tensorrt`: the examples, and NVIDIA's Polygraphy."""
 
 import importlib.util
-import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -20,22 +18,11 @@ RELEASES = (7, 8, 10, 11)
 RUNS = [(7, "pycuda"), (8, "pycuda"), (10, "cuda-python"), (11, "cuda-python"), (10, "torch")]
 if HAS_GPU:
     RUNS = [(release, library) for release in RELEASES for library in ("pycuda", "cuda-python", "torch", "cupy")]
-HOST_CUDART = """
-#include <stdlib.h>
-#include <string.h>
-int cudaMalloc(void **where, size_t count) { return posix_memalign(where, 256, count + 1); }
-int cudaFree(void *block) { free(block); return 0; }
-int cudaMemcpy(void *to, void *from, size_t count) { memmove(to, from, count); return 0; }
-int cudaMemcpyAsync(void *to, void *from, size_t count) { return cudaMemcpy(to, from, count); }
-int cudaStreamCreate(void **where) { *where = (void *)1; return 0; }
-int cudaStreamSynchronize(void) { return 0; }
-int cudaStreamDestroy(void) { return 0; }
-"""
 
 
-def launch(*arguments, status=0, **environment):
+def launch(*arguments, status=0):
     command = [sys.executable, "-m", "stoker.tensorrt", *map(str, arguments)]
-    result = subprocess.run(command, capture_output=True, text=True, env=os.environ | environment, timeout=300)
+    result = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert result.returncode == status, result.stdout + result.stderr
     return result
 
@@ -63,16 +50,17 @@ def test_arguments_status_version_and_subprocesses_pass_through(tmp_path):
     assert sorted(result.stdout.splitlines()) == ["7.2.0 Builder", "['-m', '--', '--help']"]
 
 
+def test_libraries_that_scripts_load_by_ctypes_have_stand_ins(tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text("import ctypes; ctypes.CDLL('libnvinfer_plugin.so.8'); print(1); ctypes.CDLL('libmy_plugin.so')")
+    result = launch(script, status=1)
+    assert result.stdout == "1\n" and "libmy_plugin.so" in result.stderr.splitlines()[-1]
+
+
 @pytest.fixture
-def polygraphy(tmp_path):
+def polygraphy():
     pytest.importorskip("polygraphy")
-    folders = os.environ.get("LD_LIBRARY_PATH", "")
-    if not HAS_GPU:
-        compiler = shutil.which("cc") or pytest.skip("there is no C compiler for the stand-in of libcudart")
-        command = [compiler, "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "libcudart.so"]
-        subprocess.run(command, input=HOST_CUDART, text=True, check=True)
-        folders = str(tmp_path)
-    return lambda *arguments: launch("polygraphy", *arguments, LD_LIBRARY_PATH=folders).stdout
+    return lambda *arguments: launch("polygraphy", *arguments).stdout
 
 
 def test_polygraphy_converts_inspects_and_compares(polygraphy, model_file):

@@ -22,12 +22,13 @@ from stoker.runtime.tensorrt import (
     UnaryOperation,
 )
 from stoker.runtime.tensorrt.logger import report_misuse
+from stoker.runtime.tensorrt.plugin.definitions import DecoratedPlugin
 
 from .control_flow import IIfConditional, ILoop
 from .layer import append_layer
 from .lowering.elementwise import ACTIVATION_DEFAULTS
 from .plugin_layers import IPluginV2, output_count
-from .records import Construct, Network
+from .records import Construct, Network, reported_release
 from .tensor import ITensor, checked
 
 Shape = Iterable[int]
@@ -45,8 +46,8 @@ def _unpadded(window: Dims) -> dict[str, list[int]]:
 class LayerAdder:
     _network: Network
 
-    def _add(self, kind: LayerType, *inputs: ITensor, outputs: int = 1, **settings: Any) -> Any:
-        return append_layer(self._network, kind, list(inputs), outputs, **settings)
+    def _add(self, kind: LayerType, *inputs: ITensor, outputs: int = 1, title: str = "", **settings: Any) -> Any:
+        return append_layer(self._network, kind, list(inputs), outputs, title, **settings)
 
     def _add_convolving(self, kind: LayerType, input: ITensor, maps: int, window: Dims, kernel: Any, bias: Any) -> Any:
         geometry = _unpadded(window) | {"kernel_size_nd": list(window), "dilation_nd": [1] * len(window)}
@@ -153,7 +154,10 @@ class LayerAdder:
         return self._add(LayerType.CAST, input, to_type=to_type)
 
     def add_shape(self, input: ITensor) -> Any:
-        return self._add(LayerType.SHAPE, input)
+        layer = self._add(LayerType.SHAPE, input)
+        if layer is not None and reported_release() < 10:
+            layer._layer.settings["to_type"] = DataType.INT32
+        return layer
 
     def add_select(self, condition: ITensor, then_input: ITensor, else_input: ITensor) -> Any:
         return self._add(LayerType.SELECT, condition, then_input, else_input)
@@ -209,7 +213,8 @@ class LayerAdder:
     def add_normalization(self, input: ITensor, scale: ITensor, bias: ITensor, axesMask: int) -> Any:
         return self._add(LayerType.NORMALIZATION, input, scale, bias, axes=axesMask)
 
-    add_normalization_v2 = add_normalization
+    def add_normalization_v2(self, input: ITensor, scale: ITensor, bias: ITensor, axesMask: int) -> Any:
+        return self._add(LayerType.NORMALIZATION, input, scale, bias, title="NormalizationV2", axes=axesMask)
 
     def add_reverse_sequence(self, input: ITensor, sequence_lens: ITensor) -> Any:
         return self._add(LayerType.REVERSE_SEQUENCE, input, sequence_lens)
@@ -232,8 +237,8 @@ class LayerAdder:
         name = f"(Unnamed IfConditional* {len(self._network.layers)})"
         return IIfConditional(self._network, Construct(name, is_loop=False))
 
-    def _add_plugin(self, kind: LayerType, inputs: Iterable[ITensor], outputs: int, **settings: Any) -> Any:
-        layer = self._add(kind, *inputs, outputs=outputs)
+    def _add_plugin(self, kind: LayerType, inputs: Iterable[ITensor], outputs: int, title: str, **settings: Any) -> Any:
+        layer = self._add(kind, *inputs, outputs=outputs, title=title)
         if layer is not None:
             layer._layer.settings.update(settings)
         return layer
@@ -243,13 +248,15 @@ class LayerAdder:
             reason = "V2 plugins come only from the registry's built-in creators. Write your own as IPluginV3"
             report_misuse(self._network.logger, "INetworkDefinition::addPluginV2", reason)
             return None
-        return self._add_plugin(LayerType.PLUGIN_V2, inputs, plugin.num_outputs, plugin=plugin)
+        title = "PluginV2Ext" if plugin.plugin_type == "BatchedNMS_TRT" else ""
+        return self._add_plugin(LayerType.PLUGIN_V2, inputs, plugin.num_outputs, title, plugin=plugin)
 
     def add_plugin_v3(self, inputs: Sequence[ITensor], shape_inputs: Sequence[ITensor], plugin: Any) -> Any:
         if isinstance(plugin, IPluginV2):
             return self.add_plugin_v2(inputs, plugin)
         settings = {"plugin": checked("plugin", plugin, IPluginV3), "shape_input_count": len(shape_inputs)}
-        return self._add_plugin(LayerType.PLUGIN_V3, [*inputs, *shape_inputs], output_count(plugin), **settings)
+        title = "PluginV3_V3QUICK" if isinstance(plugin, DecoratedPlugin) else ""
+        return self._add_plugin(LayerType.PLUGIN_V3, [*inputs, *shape_inputs], output_count(plugin), title, **settings)
 
     def add_plugin(self, tuple: Sequence[Any], aot: bool = False) -> Any:
         """Takes what `plugin.op.NAMESPACE.NAME(...)` gives."""

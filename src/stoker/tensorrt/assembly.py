@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
@@ -13,6 +14,7 @@ from .emitter import OPSET, Emitter, Operand, value_info
 from .lowering import LOWERINGS
 from .parsed_nodes import renamed, upgraded
 from .records import Facts, LayerRecord, Network, NetworkError, TensorRecord
+from .scaling import from_steps, is_scaled, to_steps
 
 # The names that tensors have in the graph being written.
 Scope = dict[TensorRecord, str]
@@ -37,12 +39,17 @@ class Assembler:
         layers: Sequence[LayerRecord],
         facts_of: Callable[[TensorRecord], Facts],
         pins: Mapping[LayerRecord, Mapping[str, str]] | None = None,
+        peak_of: Callable[[TensorRecord], float] | None = None,
     ) -> None:
+        self.peak_of = peak_of
         self.network = network
         self.facts_of = facts_of
         self._pins = pins or {}
         self._opsets = dict(network.opsets)
-        if "" not in self._opsets or any(layer.node is None and layer.kind not in _PLUGINS for layer in layers):
+        is_built = any(layer.node is None and layer.kind not in _PLUGINS for layer in layers)
+        rounds = any(tensor.boundary_type is DataType.INT8 for tensor in (*network.inputs, *network.outputs))
+        rounds |= any(is_scaled(network, tensor) for layer in layers for tensor in layer.outputs)
+        if "" not in self._opsets or is_built or rounds:
             self._opsets[""] = max(OPSET, self._opsets.get("", 0))
         tensors = [tensor for layer in layers for tensor in (*layer.sources, *layer.outputs)]
         reserved = {tensor.name for tensor in (*tensors, *network.inputs, *network.outputs)}
@@ -77,7 +84,9 @@ class Assembler:
     def write(self, layer: LayerRecord, scope: Scope) -> None:
         first = len(self.emit.nodes)
         self.emit.prefix = layer.name
-        if layer.node is None:
+        if layer.outputs and is_scaled(self.network, layer.outputs[0]):
+            self._write_scaled(layer, scope)
+        elif layer.node is None:
             self._write_lowered(layer, scope)
         else:
             self._write_parsed(layer, layer.node, scope)
@@ -105,6 +114,14 @@ class Assembler:
             else:
                 nodes.append(onnx.helper.make_node("Identity", [str(result)], [scope[tensor]]))
         self.emit.nodes[first_node:] = [renamed(node, names) for node in nodes]
+
+    def _write_scaled(self, layer: LayerRecord, scope: Scope) -> None:
+        first = len(self.emit.nodes)
+        result = self.emit.cast(self.operand(layer.required_input(0), scope), np.float32)
+        if self.peak_of is not None:
+            peak = self.peak_of(layer.outputs[0])
+            result = from_steps(self.emit, to_steps(self.emit, result, peak), peak)
+        self.bind(layer.outputs, [result], first, scope)
 
     def _write_lowered(self, layer: LayerRecord, scope: Scope) -> None:
         first = len(self.emit.nodes)

@@ -1,5 +1,6 @@
 """`Builder`: from a network and a config to an engine. The compiler does the work."""
 
+import operator
 from typing import Any
 
 from stoker import api
@@ -47,10 +48,21 @@ class Builder(Reporter):
 
     def reset(self) -> None:
         """Forgets the settings that release 7 kept here. They apply to every build call, beside the config's."""
-        self.max_batch_size = 1
+        self._max_batch_size: int | None = None
         self.max_workspace_size = 0
         self.fp16_mode = self.int8_mode = self.strict_type_constraints = self.refittable = False
         self.int8_calibrator: IInt8Calibrator | None = None
+
+    @property
+    def max_batch_size(self) -> int:
+        return self._max_batch_size or 1
+
+    @max_batch_size.setter
+    def max_batch_size(self, size: int) -> None:
+        if operator.index(size) < 1:
+            self._fail("setMaxBatchSize", OptionError(f"max_batch_size must be at least 1, not {size}."))
+        else:
+            self._max_batch_size = int(size)
 
     def create_network(self, flags: int = 0) -> INetworkDefinition:
         return INetworkDefinition(self._logger, flags, self)
@@ -92,6 +104,9 @@ class Builder(Reporter):
     build_engine_with_config = build_engine
 
     def build_cuda_engine(self, network: INetworkDefinition) -> ICudaEngine | None:
+        self.max_batch_size = (
+            self.max_batch_size
+        )  # Only release 7 has this call, so a batch is implicit unless flagged.
         return self.build_engine(network, self.create_builder_config())
 
     @fails_with(False)

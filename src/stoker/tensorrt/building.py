@@ -1,10 +1,12 @@
 """Putting a network and its config into the compiler's terms."""
 
 import contextlib
+import copy
 import dataclasses
 import logging
 import os
 import time
+from functools import partial
 from typing import Any
 
 import onnx_ir as ir
@@ -13,7 +15,7 @@ from stoker.compiler.options import BuildOptions, DlaRequest
 from stoker.compiler.pipeline import compile_source
 from stoker.errors import OptionError
 from stoker.onnx.trial import trial_import
-from stoker.runtime.tensorrt import BuilderFlag, DeviceType, ILogger, ProfilingVerbosity, TacticSource
+from stoker.runtime.tensorrt import BuilderFlag, DeviceType, ILogger, ProfilingVerbosity, TensorFormat
 from stoker.runtime.tensorrt.description import HEADER_KEY
 from stoker.tune.cache import TimingCache
 
@@ -22,10 +24,11 @@ from .config import IBuilderConfig
 from .details import node_details
 from .export import to_model
 from .network import INetworkDefinition
-from .precision import precision_options
+from .precision import int8_ranges, peak_of, precision_options
 from .records import LayerRecord
 from .refittable import REFIT_FLAGS, with_source
 from .relaying import Monitored
+from .scaling import is_int8
 from .settings import check_settings
 from .shapes import profile_shapes, profile_values, read_on_host, shape_inputs
 
@@ -36,13 +39,17 @@ _log = logging.getLogger("stoker")
 def check_network(network: INetworkDefinition, config: IBuilderConfig, logger: ILogger) -> None:
     """Raises what a build would, short of compiling."""
     check_settings(network, config, logger)
-    trial_import(to_model(network._network))
+    trial_import(to_model(_as_built(network, config)._network, peak_of=lambda _: 1.0))
 
 
 def build_plan(network: INetworkDefinition, config: IBuilderConfig, logger: ILogger) -> bytes:
     start = time.perf_counter()
     check_settings(network, config, logger)
-    model = to_model(network._network, _device_pins(config) if _dla_request(config) else None)
+    network = _as_built(network, config)
+    records, ranges = network._network, int8_ranges(network, config)
+    pins = _device_pins(config) if _dla_request(config) else None
+    model = to_model(records, pins, partial(peak_of, ranges, config))
+    boundary = (*records.inputs, *records.outputs)
     on_host = shape_inputs(network, config)
     notes = {
         "name": network.name,
@@ -53,6 +60,10 @@ def build_plan(network: INetworkDefinition, config: IBuilderConfig, logger: ILog
         "debug_tensors": sorted(tensor.name for tensor in network._debug_tensors),
         "shape_inputs": {tensor.name: int(tensor.dtype) for tensor in on_host},
         "profile_values": profile_values(config, on_host),
+        "formats": {each.name: int(each.format) for each in boundary if each.format is not TensorFormat.LINEAR},
+        "has_implicit_batch": network.has_implicit_batch_dimension,
+        "max_batch_size": records.max_batch_size if network._may_be_implicit else None,
+        "broadcast": [each.name for each in records.inputs if each.is_broadcast],
     }
     choices = {
         "shapes": profile_shapes(network, config),
@@ -60,14 +71,26 @@ def build_plan(network: INetworkDefinition, config: IBuilderConfig, logger: ILog
         "target": os.environ.get("STOKER_TARGET") or None,
         "workspace": config._workspace,
         "optimization_level": max(min(config.builder_optimization_level, _HIGHEST_LEVEL), 0),
-        "calls_library": bool(config.get_tactic_sources() & 1 << TacticSource.CUBLAS_LT),
+        "calls_library": config._calls_library,
         "has_branches": config.max_aux_streams != 0,
-        **precision_options(network, config, model),
+        **precision_options(network, config, model, ranges),
     }
     read_on_host(model, [tensor.name for tensor in on_host])
     plan = _compile(model, config, choices, notes)
     _log.info("Engine generation completed in %.3g seconds.", time.perf_counter() - start)
     return plan
+
+
+def _as_built(network: INetworkDefinition, config: IBuilderConfig) -> INetworkDefinition:
+    """A copy of the network that also knows what the builder and the config decide about it."""
+    built = copy.copy(network)
+    records = built._network = copy.copy(network._network)
+    records.has_ranges = config.get_flag(BuilderFlag.INT8)
+    if records.has_ranges and any(is_int8(tensor) for layer in records.layers for tensor in layer.outputs):
+        records.facts = {}
+    if network.has_implicit_batch_dimension:
+        records.max_batch_size = getattr(network.builder, "max_batch_size", 1)
+    return built
 
 
 def _device_pins(config: IBuilderConfig) -> dict[LayerRecord, dict[str, str]]:

@@ -24,7 +24,7 @@ from stoker.runtime.tensorrt.conventions import Flagged, Scoped
 from stoker.runtime.tensorrt.enumeration import Arithmetic
 from stoker.runtime.tensorrt.logger import report_misuse
 
-from .dla import Eligibility
+from .dla import Eligibility, cores
 from .layer import ILayer
 from .profile import IOptimizationProfile
 from .tensor import checked
@@ -35,6 +35,7 @@ _DLA_POOLS = {
     MemoryPoolType.DLA_LOCAL_DRAM: 1 << 30,
     MemoryPoolType.DLA_GLOBAL_DRAM: 1 << 29,
 }
+_DEFAULT_POOLS = {**_DLA_POOLS, MemoryPoolType.TACTIC_SHARED_MEMORY: 1 << 30}
 _SMALLEST_DLA_POOL = 4096
 _UNLIMITED = (1 << 63) - 1
 
@@ -70,9 +71,9 @@ class IBuilderConfig(Flagged, Scoped):
         self._profiles: list[IOptimizationProfile] = []
         self._calibration_profile: IOptimizationProfile | None = None
         self._devices: dict[ILayer, DeviceType] = {}
-        sources = TacticSource.CUBLAS_LT, TacticSource.EDGE_MASK_CONVOLUTIONS, TacticSource.JIT_CONVOLUTIONS
-        self._tactic_sources = sum(1 << source for source in sources)
-        self._preview_features: dict[PreviewFeature, bool] = {}
+        self._tactic_sources = 1 << TacticSource.EDGE_MASK_CONVOLUTIONS | 1 << TacticSource.JIT_CONVOLUTIONS
+        self._calls_library = True  # cuBLASLt competes until a script names its sources, and leaves it out.
+        self._preview_features = {PreviewFeature.PROFILE_SHARING_0806: True}
         # The flag starts set, but TF32 misses the tolerance that FP32 engines keep, so it is used only on request.
         self._asks_for_tf32 = False
         self._timing_cache: ITimingCache | None = None
@@ -100,7 +101,9 @@ class IBuilderConfig(Flagged, Scoped):
         self._pool_limits[checked("pool", pool, MemoryPoolType)] = size
 
     def get_memory_pool_limit(self, pool: MemoryPoolType) -> int:
-        return self._pool_limits.get(pool, _DLA_POOLS.get(pool, _UNLIMITED))
+        if pool is MemoryPoolType.DLA_MANAGED_SRAM and not cores():
+            return self._pool_limits.get(pool, 0)
+        return self._pool_limits.get(pool, _DEFAULT_POOLS.get(pool, _UNLIMITED))
 
     @property
     def max_workspace_size(self) -> int:
@@ -158,13 +161,15 @@ class IBuilderConfig(Flagged, Scoped):
 
     def set_tactic_sources(self, tactic_sources: int) -> bool:
         self._tactic_sources = int(tactic_sources)
+        self._calls_library = bool(self._tactic_sources & 1 << TacticSource.CUBLAS_LT)
         return True
 
     def get_tactic_sources(self) -> int:
         return self._tactic_sources
 
     def set_preview_feature(self, feature: PreviewFeature, enable: bool) -> None:
-        self._preview_features[feature] = bool(enable)
+        # Profiles are always shared, as from release 10.
+        self._preview_features[feature] = bool(enable) or feature is PreviewFeature.PROFILE_SHARING_0806
 
     def get_preview_feature(self, feature: PreviewFeature) -> bool:
         return self._preview_features.get(feature, False)

@@ -35,7 +35,7 @@ def sources_of(step: LayerRecord | Construct) -> list[TensorRecord]:
     return [tensor for tensor in read + [t for each in body for t in sources_of(each)] if tensor not in inner]
 
 
-def _results_of(step: LayerRecord | Construct) -> list[TensorRecord]:
+def results_of(step: LayerRecord | Construct) -> list[TensorRecord]:
     return step.outputs if isinstance(step, LayerRecord) else [layer.outputs[0] for layer in step.layers(*_EXITS)]
 
 
@@ -55,7 +55,7 @@ def _body(
     for step in steps_for(results):
         if not inner.isdisjoint(sources_of(step)):
             body.append(step)
-            inner.update(_results_of(step))
+            inner.update(results_of(step))
     return body, inner
 
 
@@ -73,7 +73,7 @@ def write_steps(assembler: Assembler, steps: Iterable[LayerRecord | Construct], 
         first = len(assembler.emit.nodes)
         assembler.emit.prefix = step.name
         results = (_write_loop if step.is_loop else _write_conditional)(assembler, step, scope)
-        assembler.bind(_results_of(step), results, first, scope)
+        assembler.bind(results_of(step), results, first, scope)
 
 
 def _compute(assembler: Assembler, construct: Construct, tensors: Sequence[TensorRecord], scope: Scope) -> list[str]:
@@ -158,7 +158,11 @@ def _item(assembler: Assembler, iterator: LayerRecord, iteration: str, scope: Sc
         # The test that ends the loop looks one item ahead, which may be past the end.
         iteration = emit.op("Min", iteration, emit.op("Sub", emit.size(sequence, axis), emit.constant(1)))
     if iterator.settings["reverse"]:
-        iteration = emit.op("Sub", emit.constant(-1), iteration)
+        # It starts from the last item that the loop's count reaches, which may not be the last of all.
+        count = trip_limit(iterator.construct, TripLimit.COUNT) if iterator.construct else None
+        end = emit.reshape(emit.cast(assembler.operand(count, scope), np.int64), []) if count else None
+        end = emit.op("Min", emit.size(sequence, axis), end) if end else emit.size(sequence, axis)
+        iteration = emit.op("Sub", emit.op("Sub", end, emit.constant(1)), iteration)
     return emit.op("Gather", sequence, iteration, axis=axis)
 
 

@@ -1,36 +1,65 @@
 """The finished model of a network, as `stoker.build` takes it."""
 
+import copy
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
-from stoker.runtime.tensorrt import LayerType
+from stoker.runtime.tensorrt import DataType, LayerType, TensorFormat
+from stoker.runtime.tensorrt.description import memory_order
 from stoker.runtime.tensorrt.dtypes import to_numpy_dtype
 
 from .assembly import Assembler, Scope, named_shape
 from .constructs import steps_for, write_steps
 from .emitter import Operand, value_info
+from .implicit_batch import Batch
 from .inference import facts_of
 from .operators import DOMAIN
 from .records import Facts, LayerRecord, Network, NetworkError, TensorRecord
+from .scaling import bound_type, from_steps, to_steps
+
+INNER_NAMES = "stoker.inner_names"
+"""The key in a model's `meta` of what each input and output is called on the inner side of its conversion."""
 
 
-def to_model(network: Network, pins: Mapping[LayerRecord, Mapping[str, str]] | None = None) -> ir.Model:
-    """The layers that the outputs need. `pins` is further metadata for the nodes of a layer, such as its device."""
+def to_model(
+    network: Network,
+    pins: Mapping[LayerRecord, Mapping[str, str]] | None = None,
+    peak_of: Callable[[TensorRecord], float] | None = None,
+) -> ir.Model:
+    """The layers that the outputs need. `pins` is further metadata for the nodes of a layer, such as its device.
+
+    Without `peak_of`, which gives an INT8 tensor's range, this is the model to calibrate: nothing is scaled by a range,
+    and every input is linear.
+    """
     _check_boundary(network)
     assertions = [layer for layer in network.layers if layer.kind is LayerType.ASSERTION]
     steps = steps_for([*network.outputs, *(layer.required_input(0) for layer in assertions)])
-    assembler = Assembler(network, network.layers, partial(facts_of, network), pins)
+    if network.max_batch_size > 1:  # Its stand-ins for tensors must not stay among the caller's facts.
+        network = copy.copy(network)
+        network.facts = dict(network.facts)
+    assembler = Assembler(network, network.layers, partial(facts_of, network), pins, peak_of)
     scope: Scope = {}
     inputs = [_write_input(assembler, tensor, scope) for tensor in network.inputs]
-    # An output that is converted or guarded hands its name on to the result.
+    batch = Batch(assembler, steps, scope) if network.max_batch_size > 1 else None
+    # An output that is converted, repeated or guarded hands its name on to the result.
     guarded = network.outputs[0] if assertions else None
-    names = {each: assembler.claim(each) for each in network.outputs if each is guarded or each.boundary_type}
-    write_steps(assembler, steps, scope)
+    names = {
+        each: assembler.claim(each)
+        for each in network.outputs
+        if each is guarded
+        or bound_type(network, each)
+        or each.format is not TensorFormat.LINEAR
+        or (batch and each not in batch.tensors)
+    }
+    if batch:
+        batch.write()
+    else:
+        write_steps(assembler, steps, scope)
     outputs = []
     for tensor in network.outputs:
         if tensor not in names and tensor.producer and tensor.producer.node and not _has_facts(network, tensor):
@@ -38,17 +67,18 @@ def to_model(network: Network, pins: Mapping[LayerRecord, Mapping[str, str]] | N
             outputs.append(onnx.ValueInfoProto(name=assembler.name_of(tensor, scope)))
             continue
         facts = _output_facts(network, tensor)
-        dtype = to_numpy_dtype(tensor.boundary_type) if tensor.boundary_type else facts.dtype
-        name = assembler.name_of(tensor, scope)
+        assembler.emit.prefix = tensor.name
+        name = batch.repeated(tensor) if batch else assembler.name_of(tensor, scope)
         if tensor in names:
-            assembler.emit.prefix = tensor.name
-            result = assembler.emit.cast(Operand(name, facts), dtype)
+            result = _bound_output(assembler, tensor, Operand(name, facts))
             for assertion in assertions if tensor is guarded else ():
                 result = _guard(assembler, assertion, result, scope)
             name = names[tensor]
             assembler.emit.nodes.append(onnx.helper.make_node("Identity", [str(result)], [name]))
-        outputs.append(value_info(name, dtype, named_shape(tensor, facts)))
-    return assembler.finish(inputs, outputs)
+        outputs.append(value_info(name, *_as_bound(assembler, tensor, facts)[:2]))
+    model = assembler.finish(inputs, outputs)
+    model.meta[INNER_NAMES] = {each.name: scope[each] for each in (*network.inputs, *network.outputs) if each in scope}
+    return model
 
 
 def _check_boundary(network: Network) -> None:
@@ -59,14 +89,42 @@ def _check_boundary(network: Network) -> None:
             raise NetworkError(f"{count} of the network's inputs and outputs are named '{name}'. Rename all but one.")
 
 
+def _as_bound(
+    assembler: Assembler, tensor: TensorRecord, facts: Facts
+) -> tuple[np.dtype[np.generic], list[int | str | None], list[int], float | None]:
+    """An input or output in the caller's memory: its type, its shape, the order of its axes, and any INT8 range."""
+    network, peak_of = assembler.network, assembler.peak_of
+    bound, shape, peak = bound_type(network, tensor), named_shape(tensor, facts), None
+    if bound is DataType.INT8 and facts.dtype.kind not in "biu":
+        bound, peak = (bound, peak_of(tensor)) if peak_of else (DataType.FLOAT, None)
+    if len(shape) < tensor.least_rank:
+        raise NetworkError(f"'{tensor.name}' has {len(shape)} axes, too few for {tensor.format}. Allow LINEAR.")
+    if network.max_batch_size > 1 and not (tensor.is_broadcast and tensor in network.inputs):
+        shape.insert(0, "batch")
+    order = memory_order(tensor.format if peak_of else TensorFormat.LINEAR, len(shape))
+    return to_numpy_dtype(bound) if bound else facts.dtype, [shape[axis] for axis in order], order, peak
+
+
 def _write_input(assembler: Assembler, tensor: TensorRecord, scope: Scope) -> onnx.ValueInfoProto:
-    declared = assembler.declare(tensor, scope)
-    facts = assembler.facts_of(tensor)
-    if tensor.boundary_type is None or to_numpy_dtype(tensor.boundary_type) == facts.dtype:
-        return declared
-    assembler.emit.prefix = tensor.name
-    scope[tensor] = assembler.emit.cast(declared.name, facts.dtype)
-    return value_info(declared.name, to_numpy_dtype(tensor.boundary_type), named_shape(tensor, facts))
+    emit, facts = assembler.emit, assembler.facts_of(tensor)
+    dtype, shape, order, peak = _as_bound(assembler, tensor, facts)
+    name = value = assembler.claim(tensor)
+    emit.prefix = tensor.name
+    if order != sorted(order):
+        value = emit.op("Transpose", value, perm=np.argsort(order).tolist())
+    if peak is not None:
+        value, inner = from_steps(emit, emit.cast(value, np.float32), peak), np.dtype(np.float32)
+    else:
+        inner = dtype
+    scope[tensor] = value if inner == facts.dtype else emit.cast(value, facts.dtype)
+    return value_info(name, dtype, shape)
+
+
+def _bound_output(assembler: Assembler, tensor: TensorRecord, value: Operand) -> str:
+    emit = assembler.emit
+    dtype, _, order, peak = _as_bound(assembler, tensor, _output_facts(assembler.network, tensor))
+    result = emit.cast(value if peak is None else to_steps(emit, value, peak), dtype)
+    return result if order == sorted(order) else emit.op("Transpose", result, perm=order)
 
 
 def _output_facts(network: Network, tensor: TensorRecord) -> Facts:

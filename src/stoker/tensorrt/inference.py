@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import groupby
 
+import numpy as np
 import onnx_ir as ir
 
 from stoker.onnx import trial
@@ -15,6 +16,7 @@ from stoker.runtime.tensorrt import Dims, LayerType, LoopOutput, TripLimit
 from .assembly import Assembler, Scope
 from .constructs import trip_limit
 from .records import Construct, Facts, LayerRecord, Network, NetworkError, TensorRecord, in_dependency_order
+from .scaling import is_scaled
 
 # Larger constants cannot be shapes or axes, so inference has no use for their values.
 _SMALL = 64
@@ -33,7 +35,7 @@ def _infer_up_to(network: Network, tensor: TensorRecord) -> None:
     def pending(tensors: Sequence[TensorRecord]) -> list[LayerRecord]:
         for each in tensors:
             if each.producer is None and each not in network.facts:
-                network.facts[each] = _given(each)
+                network.facts[each] = _given(network, each)
         return [each.producer for each in tensors if each.producer and each not in network.facts]
 
     roots = pending([tensor])
@@ -49,7 +51,9 @@ def _infer_up_to(network: Network, tensor: TensorRecord) -> None:
                 network.facts[group[0].outputs[0]] = _across_boundary(network, group[0], group[0].construct)
 
 
-def _given(tensor: TensorRecord) -> Facts | None:
+def _given(network: Network, tensor: TensorRecord) -> Facts | None:
+    if tensor.declared and is_scaled(network, tensor):
+        return replace(tensor.declared, dtype=np.dtype(np.float32))
     if tensor.declared and tensor.weights is not None and tensor.weights.size <= _SMALL:
         return replace(tensor.declared, constant=tensor.weights.numpy())
     return tensor.declared

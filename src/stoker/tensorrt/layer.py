@@ -122,10 +122,17 @@ LAYER_CLASSES: dict[LayerType, type[ILayer]] = {}
 class Setting:
     """A writable property of a layer, whose type is that of its default.
 
-    `replaces` is the optional input that says the same thing, and which writing the setting therefore drops.
+    `replaces` is the optional input that says the same thing, and `rival` the setting that does. Writing drops both.
     """
 
-    def __init__(self, default: Any, replaces: int | None = None, convert: Callable[[Any], Any] | None = None) -> None:
+    def __init__(
+        self,
+        default: Any,
+        replaces: int | None = None,
+        convert: Callable[[Any], Any] | None = None,
+        rival: str | None = None,
+    ) -> None:
+        self._rival = rival
         self.default = default
         self._replaces = replaces
         self._convert = convert
@@ -153,6 +160,8 @@ class Setting:
             layer.node, layer.settings = None, settings_for(layer.kind, description.settings)
             del layer.inputs[description.input_count :]
         layer.settings[self.name] = value
+        if self._rival is not None:
+            layer.settings[self._rival] = settings_for(layer.kind, {})[self._rival]
         if self._replaces is not None and layer.input(self._replaces):
             layer.inputs[self._replaces] = None
         network.changed(layer.outputs)
@@ -187,7 +196,9 @@ def settings_for(kind: LayerType, given: dict[str, Any]) -> dict[str, Any]:
     return defaults | {name: settings[name].converted(value) for name, value in given.items()}
 
 
-def append_layer(network: Network, kind: LayerType, inputs: list[ITensor], outputs: int = 1, /, **settings: Any) -> Any:
+def append_layer(
+    network: Network, kind: LayerType, inputs: list[ITensor], outputs: int = 1, title: str = "", /, **settings: Any
+) -> Any:
     """The view of a new layer, or None if it cannot be added."""
     try:
         layer = LayerRecord(
@@ -196,4 +207,4 @@ def append_layer(network: Network, kind: LayerType, inputs: list[ITensor], outpu
     except NetworkError as error:
         report_misuse(network.logger, f"INetworkDefinition::add{kind.name.title().replace('_', '')}", error)
         return None
-    return LAYER_CLASSES[kind](network, network.append(layer, outputs))
+    return LAYER_CLASSES[kind](network, network.append(layer, outputs, title))

@@ -158,8 +158,8 @@ class ITopKLayer(ILayer, kind=LayerType.TOPK, most_inputs=2):
 
 class IResizeLayer(ILayer, kind=LayerType.RESIZE, most_inputs=2):
     __slots__ = ()
-    shape = Setting(Dims(), replaces=1)
-    scales = Setting([], replaces=1, convert=lambda scales: [float(scale) for scale in scales])
+    shape = Setting(Dims(), replaces=1, rival="scales")
+    scales = Setting([], replaces=1, convert=lambda scales: [float(scale) for scale in scales], rival="shape")
     resize_mode = Setting(InterpolationMode.NEAREST)
     coordinate_transformation = Setting(ResizeCoordinateTransformation.ASYMMETRIC)
     nearest_rounding = Setting(ResizeRoundMode.FLOOR)
@@ -265,7 +265,7 @@ class IAssertionLayer(ILayer, kind=LayerType.ASSERTION):
 class INMSLayer(ILayer, kind=LayerType.NMS, most_inputs=5):
     __slots__ = ()
     bounding_box_format = Setting(BoundingBoxFormat.CORNER_PAIRS)
-    topk_box_limit = Setting(2000)
+    topk_box_limit = Setting(5000)
     indices_type = Setting(DataType.INT32)
 
 
@@ -296,8 +296,8 @@ class INormalizationLayer(ILayer, kind=LayerType.NORMALIZATION):
 
 class IReverseSequenceLayer(ILayer, kind=LayerType.REVERSE_SEQUENCE):
     __slots__ = ()
-    batch_axis = Setting(0)
-    sequence_axis = Setting(1)
+    batch_axis = Setting(1)
+    sequence_axis = Setting(0)
 
 
 class ISqueezeLayer(ILayer, kind=LayerType.SQUEEZE):

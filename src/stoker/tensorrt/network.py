@@ -12,16 +12,14 @@ from stoker.runtime.tensorrt.reporting import warn_idle
 
 from .adding import LayerAdder
 from .layer import ILayer
-from .records import Facts, Network, NetworkError, TensorRecord, weights_identity
+from .records import Facts, Network, NetworkError, TensorRecord, reported_release, weights_identity
 from .tensor import ITensor, checked, record_of, sizes_of, stored
 
 
 class INetworkDefinition(LayerAdder, Scoped):
     name = stored("_network", "name", str)
-    has_implicit_batch_dimension = False
-    has_explicit_precision = False
 
-    def __init__(self, logger: ILogger, flags: int = 0, builder: object = None) -> None:
+    def __init__(self, logger: ILogger, flags: int = 0, builder: Any = None) -> None:
         self.builder = builder
         self.flags = int(flags)
         self.error_recorder = None
@@ -31,6 +29,23 @@ class INetworkDefinition(LayerAdder, Scoped):
 
     def get_flag(self, flag: NetworkDefinitionCreationFlag) -> bool:
         return bool(self.flags >> int(flag) & 1)
+
+    @property
+    def has_explicit_precision(self) -> bool:
+        return self.get_flag(NetworkDefinitionCreationFlag.EXPLICIT_PRECISION)
+
+    @property
+    def _may_be_implicit(self) -> bool:
+        """Whether TensorRT 7 or 8 would take this for a network with an implicit batch."""
+        is_flagged = self.get_flag(NetworkDefinitionCreationFlag.EXPLICIT_BATCH) or self._network.strongly_typed
+        is_fixed = all(each.declared and None not in each.declared.shape for each in self._network.inputs)
+        return not is_flagged and is_fixed and not self._network.opsets
+
+    @property
+    def has_implicit_batch_dimension(self) -> bool:
+        """Release 10's scripts pass no flags either, so the script must also show itself to be older."""
+        is_older = reported_release() < 10 or getattr(self.builder, "_max_batch_size", None) is not None
+        return is_older and self._may_be_implicit
 
     @property
     def num_inputs(self) -> int:

@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby
@@ -26,7 +25,7 @@ from .network import INetworkDefinition
 from .parsed_layers import kind_of
 from .parsed_nodes import captured_names
 from .plugin_layers import creator_for, plugin_settings
-from .records import Facts, LayerRecord, Network, NetworkError, TensorRecord
+from .records import Facts, LayerRecord, Network, NetworkError, TensorRecord, reported_release
 from .tensor import ITensor, checked
 
 FilePath = str | os.PathLike[str]
@@ -226,7 +225,7 @@ def _unknown(node: ir.Node, model: ir.Model) -> Iterator[str]:
 
 def _convert_boundary(network: Network) -> None:
     """Inputs and outputs take types that TensorRT's API has, in the release that this module reports."""
-    has_int64 = int(sys.modules[__package__].__version__.split(".")[0]) >= _FIRST_RELEASE_WITH_INT64
+    has_int64 = reported_release() >= _FIRST_RELEASE_WITH_INT64
     for tensor in (*network.inputs, *network.outputs):
         if tensor.declared is not None and tensor.declared.dtype.kind != "O":
             bound = nearest_type(tensor.declared.dtype)

@@ -74,7 +74,17 @@ for _name in BUILT_IN:
 
 @lowers(LayerType.PLUGIN_V2)
 def _built_in(emit: Emitter, *inputs: Operand, plugin: IPluginV2) -> list[str]:
-    return emit.op_with_outputs(plugin.num_outputs, plugin.plugin_type, *inputs, **plugin._attributes)
+    is_row = lacks_batch_axis(plugin, inputs)
+    operands = [emit.unsqueeze(each, [0]) if is_row else each for each in inputs]
+    results = emit.op_with_outputs(plugin.num_outputs, plugin.plugin_type, *operands, **plugin._attributes)
+    return [emit.op("Squeeze", each, emit.constant([0])) for each in results] if is_row else results
+
+
+def lacks_batch_axis(plugin: IPluginV2, inputs: Sequence[Operand]) -> bool:
+    """Whether the boxes and scores are those of one picture, as with an implicit batch."""
+    if len(inputs) < 2:
+        return False
+    return inputs[1].rank == 2 or (plugin.plugin_type.startswith("Batched") and inputs[0].rank == 3)
 
 
 @lowers(LayerType.PLUGIN_V3)

@@ -1,10 +1,9 @@
 """The precision that a config permits, with INT8's ranges and the layers' pins."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
 from stoker.compiler.pipeline import calibrate
@@ -16,11 +15,14 @@ from stoker.runtime import cuda
 from stoker.runtime.tensorrt import BuilderFlag, CalibrationAlgoType
 from stoker.runtime.tensorrt.buffers import current
 from stoker.runtime.tensorrt.callbacks import call_back
-from stoker.runtime.tensorrt.dtypes import to_numpy_dtype
 from stoker.runtime.tensors import RawTensor
 
 from .config import IBuilderConfig
+from .export import INNER_NAMES, to_model
+from .names import respelled
 from .network import INetworkDefinition
+from .records import TensorRecord
+from .scaling import is_int8
 from .shapes import inputs_of
 
 # The narrowest that is permitted is taken.
@@ -30,7 +32,9 @@ _FIRST_SM_WITH_TF32 = 80
 _log = logging.getLogger("stoker")
 
 
-def precision_options(network: INetworkDefinition, config: IBuilderConfig, model: ir.Model) -> dict[str, Any]:
+def precision_options(
+    network: INetworkDefinition, config: IBuilderConfig, model: ir.Model, ranges: Mapping[str, float]
+) -> dict[str, Any]:
     """Keywords for `BuildOptions`. Pins that cannot hold are taken off the model."""
     permitted = [word for word, flag in _PERMISSIONS.items() if config.get_flag(flag)]
     if permitted and network._network.strongly_typed:
@@ -41,7 +45,7 @@ def precision_options(network: INetworkDefinition, config: IBuilderConfig, model
     widest = "tf32" if gpu and gpu.sm >= _FIRST_SM_WITH_TF32 else "fp32"
     options: dict[str, Any] = {"precision": [*permitted, widest][0]}
     if "int8" in permitted and not has_quantized_nodes(model):
-        options.update(dynamic_ranges=_ranges(network, config, model), made_up_range=config._made_up_range)
+        options.update(dynamic_ranges=_in_model(ranges, config, model), made_up_range=config._made_up_range)
     return options
 
 
@@ -59,20 +63,50 @@ def _drop_impossible_pins(model: ir.Model, config: IBuilderConfig, permits_int8:
             del pins["stoker.precision"]
 
 
-def _ranges(network: INetworkDefinition, config: IBuilderConfig, model: ir.Model) -> dict[str, float]:
+def int8_ranges(network: INetworkDefinition, config: IBuilderConfig) -> dict[str, float]:
+    """The largest magnitudes that the script has given, and those that its calibrator finds, by tensor name."""
     records = network._network
     tensors = (*records.inputs, *(tensor for layer in records.layers for tensor in layer.outputs))
     given = {tensor.name: max(map(abs, tensor.dynamic_range)) for tensor in tensors if tensor.dynamic_range}
-    if config.int8_calibrator is None and not given and config._made_up_range is None:
+    if config.int8_calibrator is None or not records.has_ranges or records.strongly_typed:
+        return given
+    model = to_model(records)
+    if has_quantized_nodes(model):
+        return given
+    _drop_impossible_pins(model, config, permits_int8=True)
+    cached = parse_cache(_calibration_cache(network, config, model))
+    calibrated = respelled(cached, (tensor.name for tensor in tensors)) | cached
+    if _value_names(model).isdisjoint(calibrated):
+        raise OptionError("the calibration cache names no tensor of this network. Delete it to calibrate again.")
+    return calibrated | given
+
+
+def peak_of(ranges: Mapping[str, float], config: IBuilderConfig, tensor: TensorRecord) -> float:
+    """The range of a tensor that is held as INT8. A conversion that has none keeps that of its input."""
+    converted = tensor.producer.sources if tensor.producer and is_int8(tensor) else []
+    peak = next((ranges[each.name] for each in (tensor, *converted) if each.name in ranges), config._made_up_range)
+    if peak is None:
+        raise OptionError(
+            f"'{tensor.name}' is INT8, and has no range to scale it by. Call set_dynamic_range() on it, "
+            "set config.int8_calibrator with BuilderFlag.INT8, or use add_quantize() and add_dequantize()."
+        )
+    return peak
+
+
+def _value_names(model: ir.Model) -> set[str | None]:
+    nodes = ir.traversal.RecursiveGraphIterator(model.graph)
+    return {value.name for value in (*model.graph.inputs, *(value for node in nodes for value in node.outputs))}
+
+
+def _in_model(ranges: Mapping[str, float], config: IBuilderConfig, model: ir.Model) -> dict[str, float]:
+    if not ranges and config._made_up_range is None:
         raise OptionError(
             "BuilderFlag.INT8 needs the range of each activation, and the model has no Q/DQ nodes to give them.\n"
             "  Set config.int8_calibrator, or call set_dynamic_range() on the tensors."
         )
-    calibrated = {} if config.int8_calibrator is None else parse_cache(_calibration_cache(network, config, model))
-    names = {value.name for value in (*model.graph.inputs, *(value for node in model.graph for value in node.outputs))}
-    if calibrated and names.isdisjoint(calibrated):
-        raise OptionError("the calibration cache names no tensor of this network. Delete it to calibrate again.")
-    return {name: peak for name, peak in (calibrated | given).items() if name in names}
+    inner = {inside: ranges[name] for name, inside in model.meta[INNER_NAMES].items() if name in ranges}
+    names = _value_names(model)
+    return {name: peak for name, peak in {**ranges, **inner}.items() if name in names}
 
 
 def _calibration_cache(network: INetworkDefinition, config: IBuilderConfig, model: ir.Model) -> bytes:
@@ -82,22 +116,25 @@ def _calibration_cache(network: INetworkDefinition, config: IBuilderConfig, mode
         _log.info("Calibration is read from the calibrator's cache.")
         return stored.encode() if isinstance(stored, str) else bytes(stored)
     method = _METHODS.get(call_back(calibrator, "get_algorithm"), "entropy")
-    cache = format_cache(calibrate(model, _batches(network, config), method), method)
+    cache = format_cache(calibrate(model, _batches(network, config, model), method), method)
     call_back(calibrator, "write_calibration_cache", memoryview(cache))
     return cache
 
 
-def _batches(network: INetworkDefinition, config: IBuilderConfig) -> Iterator[dict[str, Any]]:
+def _batches(network: INetworkDefinition, config: IBuilderConfig, model: ir.Model) -> Iterator[dict[str, Any]]:
     calibrator, inputs, gpu = config.int8_calibrator, inputs_of(network), cuda.find_gpu()
     profile = config.get_calibration_profile() or next(iter(config._profiles), None)
     batch_size = call_back(calibrator, "get_batch_size") or 1
+    is_implicit = network.has_implicit_batch_dimension
+    batched = {tensor.name for tensor in inputs if is_implicit and not tensor.broadcast_across_batch}
+    dtypes = {value.name: value.dtype.numpy() for value in model.graph.inputs if value.dtype is not None}
     layouts = {}
     for tensor in inputs:
         bounds = profile._shapes.get(tensor.name) if profile else None
         if not bounds and -1 in tensor.shape[1:]:
             raise OptionError(f"calibration needs the shape of '{tensor.name}'. Add an optimization profile for it.")
         shape = bounds[1] if bounds else tuple(batch_size if size < 0 else size for size in tensor.shape)
-        layouts[tensor.name] = np.dtype(to_numpy_dtype(tensor.dtype)), shape
+        layouts[tensor.name] = dtypes[tensor.name], (batch_size, *shape) if tensor.name in batched else shape
     while addresses := call_back(calibrator, "get_batch", list(layouts)):
         if len(addresses) != len(layouts) or not all(map(int, addresses)):
             raise OptionError(f"the calibrator's get_batch() must give an address for each of {list(layouts)}.")
@@ -108,4 +145,8 @@ def _batches(network: INetworkDefinition, config: IBuilderConfig) -> Iterator[di
                 name: RawTensor(int(address), *layout, gpu).read()
                 for (name, layout), address in zip(layouts.items(), addresses, strict=True)
             }
-        yield batch
+        if batched and network._network.max_batch_size == 1:  # The model then has no batch axis.
+            for row in range(batch_size):
+                yield {name: array[row] if name in batched else array for name, array in batch.items()}
+        else:
+            yield batch

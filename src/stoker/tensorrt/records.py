@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -13,6 +14,16 @@ from numpy.typing import NDArray
 from stoker.errors import ModelError
 from stoker.onnx.trial import Facts as Facts
 from stoker.runtime.tensorrt import DataType, ILogger, LayerType, TensorFormat, TensorLocation
+
+from .names import layer_name, output_name
+
+# The layouts that an input or output can have, in order of preference, with the axes that each needs.
+_FORMATS = {TensorFormat.LINEAR: 0, TensorFormat.HWC: 3, TensorFormat.DHWC: 4}
+
+
+def reported_release() -> int:
+    """The major release that scripts take this for. They may assign `__version__`."""
+    return int(sys.modules["stoker.tensorrt"].__version__.split(".")[0])
 
 
 class NetworkError(ModelError):
@@ -30,6 +41,22 @@ class TensorRecord:
     dynamic_range: tuple[float, float] | None = None
     allowed_formats: int = 1 << TensorFormat.LINEAR
     location: TensorLocation = TensorLocation.DEVICE
+    is_broadcast: bool = False  # For an input that all rows of an implicit batch share.
+
+    @property
+    def format(self) -> TensorFormat:
+        """The layout of an input or output."""
+        for each in _FORMATS:
+            if self.allowed_formats >> int(each) & 1:
+                return each
+        raise NetworkError(
+            f"allowed_formats of '{self.name}' has none of {', '.join(each.name for each in _FORMATS)}, the layouts of "
+            "Stoker's inputs and outputs. Allow one, and pack channels with add_shuffle() if need be."
+        )
+
+    @property
+    def least_rank(self) -> int:
+        return _FORMATS[self.format]
 
 
 @dataclass(eq=False)
@@ -90,13 +117,15 @@ class Network:
     facts: dict[TensorRecord, Facts | None] = field(default_factory=dict)  # A cache; producers precede their consumers.
     edited: bool = False  # Whether what the parsed model declared about its outputs may no longer hold.
     revision: int = 0
+    # These two are known only at a build, which sets them on a copy.
+    max_batch_size: int = 1  # Of an implicit batch.
+    has_ranges: bool = False  # Whether INT8 is permitted, so that a conversion to it rounds to the tensor's range.
 
-    def append(self, layer: LayerRecord, output_count: int = 1) -> LayerRecord:
+    def append(self, layer: LayerRecord, output_count: int = 1, title: str = "") -> LayerRecord:
         """Adds a layer, naming it and its outputs as TensorRT does where they have no names."""
-        title = layer.kind.name.title().replace("_", " ")
-        layer.name = layer.name or f"(Unnamed Layer* {len(self.layers)}) [{title}]"
-        suffixes = [""] if output_count == 1 else [f"_{index + 1}" for index in range(output_count)]
-        layer.outputs = [TensorRecord(f"{layer.name}_output{suffix}", layer) for suffix in suffixes]
+        layer.name = layer.name or layer_name(layer.kind, len(self.layers), title)
+        names = (output_name(layer.name, layer.kind, index, reported_release()) for index in range(output_count))
+        layer.outputs = [TensorRecord(name, layer) for name in names]
         self.layers.append(layer)
         return layer
 

@@ -6,13 +6,12 @@ from stoker.errors import OptionError
 from stoker.runtime import cuda
 from stoker.runtime.tensorrt import (
     BuilderFlag,
-    DataType,
     EngineCapability,
     ILogger,
     MemoryPoolType,
+    PreviewFeature,
     RuntimePlatform,
     TacticSource,
-    TensorFormat,
     TensorLocation,
 )
 from stoker.runtime.tensorrt.logger import warn_once
@@ -20,7 +19,6 @@ from stoker.runtime.tensorrt.plugins import COMPILED_PLUGINS
 from stoker.runtime.tensorrt.reporting import warn_idle
 
 from .config import IBuilderConfig
-from .inference import facts_of
 from .network import INetworkDefinition
 from .tensor import ITensor
 
@@ -76,13 +74,6 @@ def _refusals(config: IBuilderConfig) -> Iterator[str]:
 def _boundary_refusals(network: INetworkDefinition) -> Iterator[str]:
     records = network._network
     for tensor in (*records.inputs, *records.outputs):
-        if not tensor.allowed_formats >> int(TensorFormat.LINEAR) & 1:
-            yield (
-                f"allowed_formats of '{tensor.name}' leaves out LINEAR, the only layout of Stoker's inputs and "
-                "outputs. Allow it, and transpose with add_shuffle() if need be."
-            )
-        if tensor.boundary_type is DataType.INT8 and facts_of(records, tensor).dtype.kind == "f":
-            yield f"'{tensor.name}' cannot be given as INT8 by its range. Use add_quantize() or add_dequantize()."
         if tensor.location is TensorLocation.HOST and cuda.find_gpu() and not ITensor(records, tensor).is_shape_tensor:
             yield f"the location of '{tensor.name}' cannot be HOST: only shape inputs are read there. Use DEVICE."
 
@@ -92,7 +83,11 @@ def _idle(network: INetworkDefinition, config: IBuilderConfig) -> Iterator[str]:
     yield from (str(flag) for flag in IDLE_FLAGS if config.get_flag(flag))
     yield from (name for name in IDLE_SETTINGS if getattr(config, name) != getattr(usual, name))
     yield from (str(pool) for pool in _IDLE_POOLS if pool in config._pool_limits)
-    yield from (str(feature) for feature, is_enabled in config._preview_features.items() if is_enabled)
+    yield from (
+        str(feature)
+        for feature in PreviewFeature
+        if config.get_preview_feature(feature) > usual.get_preview_feature(feature)
+    )
     changed = config.get_tactic_sources() ^ usual.get_tactic_sources()
     if others := [each.name for each in TacticSource if changed & 1 << each and each is not TacticSource.CUBLAS_LT]:
         yield f"set_tactic_sources, for {' and '.join(others)},"

@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from stoker.errors import OptionError
 from stoker.runtime.tensorrt import DataType, volume
+from stoker.runtime.tensorrt.description import stored_shape
 from stoker.spelling import suggestion
 
 from .config import IBuilderConfig
@@ -22,7 +23,20 @@ def inputs_of(network: INetworkDefinition) -> list[ITensor]:
 
 
 def profile_shapes(network: INetworkDefinition, config: IBuilderConfig) -> list[dict[str, list[tuple[int, ...]]]]:
-    """As `stoker.build` takes them."""
+    """As `stoker.build` takes them: with any implicit batch, and with the axes in the order of memory."""
+    records = network._network
+    profiles, most = _given_shapes(network, config), records.max_batch_size
+    if most > 1:
+        rows = [tensor for tensor in inputs_of(network) if not tensor.broadcast_across_batch]
+        profiles = [{tensor.name: [(size, *tensor.shape) for size in (1, most, most)] for tensor in rows}]
+    formats = {tensor.name: tensor.format for tensor in records.inputs}
+    return [
+        {name: [stored_shape(formats[name], shape) for shape in bounds] for name, bounds in profile.items()}
+        for profile in profiles
+    ]
+
+
+def _given_shapes(network: INetworkDefinition, config: IBuilderConfig) -> list[dict[str, list[tuple[int, ...]]]]:
     shapes = {tensor.name: tuple(tensor.shape) for tensor in inputs_of(network)}
     profiles = []
     for number, given in enumerate([profile._shapes for profile in config._profiles] or [{}]):

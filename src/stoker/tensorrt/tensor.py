@@ -13,6 +13,7 @@ from stoker.runtime.tensorrt.logger import report_misuse
 
 from .inference import facts_of
 from .records import Facts, LayerRecord, Network, NetworkError, TensorRecord
+from .scaling import bound_type, is_int8
 
 # The inputs of each kind of layer whose values decide a shape.
 _SHAPE_INPUTS = {
@@ -51,7 +52,7 @@ class ITensor:
     name = stored("_tensor", "name", str)
     allowed_formats = stored("_tensor", "allowed_formats", int)
     location = stored("_tensor", "location")
-    broadcast_across_batch = False
+    broadcast_across_batch = stored("_tensor", "is_broadcast", bool)
 
     def __init__(self, network: Network, tensor: TensorRecord) -> None:
         self._network = network
@@ -90,8 +91,8 @@ class ITensor:
 
     @property
     def dtype(self) -> DataType:
-        if self._tensor.boundary_type is not None:
-            return self._tensor.boundary_type
+        if bound := bound_type(self._network, self._tensor):
+            return bound
         facts = self._facts()
         return DataType.FLOAT if facts is None else nearest_type(facts.dtype)
 
@@ -111,11 +112,16 @@ class ITensor:
         if not min <= max:
             report_misuse(self._network.logger, "ITensor::setDynamicRange", f"[{min}, {max}] is not a range")
             return False
-        self._tensor.dynamic_range = (float(min), float(max))
+        self._set_range((float(min), float(max)))
         return True
 
     def reset_dynamic_range(self) -> None:
-        self._tensor.dynamic_range = None
+        self._set_range(None)
+
+    def _set_range(self, bounds: tuple[float, float] | None) -> None:
+        self._tensor.dynamic_range = bounds
+        if is_int8(self._tensor):
+            self._network.changed([self._tensor])
 
     def set_dimension_name(self, index: int, name: str) -> None:
         self._tensor.dimension_names[index] = name

@@ -89,7 +89,7 @@ class Bindings(trt.IOutputAllocator):
     def _fill_inputs(self, options: Options) -> None:
         paths = options["loadInputs"] or {}
         check_names(paths, self.inputs, "input tensor")
-        shapes = {name: tuple(self.context.get_tensor_shape(name)) for name in self.inputs}
+        shapes = {name: self.tensor(name).shape for name in self.inputs}
         # trtexec's random integers would be out of range as indices, which Stoker does not let pass.
         safe, random = made_up_inputs(self._engine._description.engine, shapes), np.random.default_rng(0)
         for name, shape in shapes.items():
@@ -128,7 +128,9 @@ class Bindings(trt.IOutputAllocator):
         return self._allocate(tensor_name, size)
 
     def tensor(self, name: str) -> RawTensor:
-        address, shape = self.context.get_tensor_address(name), tuple(self.context.get_tensor_shape(name))
+        """As it lies in memory, so with its channels last if that is its format."""
+        shape = self._engine._description.named(name).to_engine(tuple(self.context.get_tensor_shape(name)), 1)
+        address = self.context.get_tensor_address(name)
         return RawTensor(address, self._dtype(name), shape, None if name in self._values else self.gpu)
 
 

@@ -84,8 +84,10 @@ def _config(builder: trt.Builder, options: Options) -> trt.IBuilderConfig:
         config.set_memory_pool_limit(pool, size)
     config.builder_optimization_level = options["builderOptimizationLevel"]
     config.max_aux_streams = options["maxAuxStreams"]
+    sources = config.get_tactic_sources() | 1 << trt.TacticSource.CUBLAS_LT
     for source, is_on in options["tacticSources"] or ():
-        config.set_tactic_sources(config.get_tactic_sources() & ~(1 << source) | int(is_on) << source)
+        sources = sources & ~(1 << source) | int(is_on) << source
+        config.set_tactic_sources(sources)
     config.profiling_verbosity = options["profilingVerbosity"] or config.profiling_verbosity
     config.runtime_platform = options["runtimePlatform"] or config.runtime_platform
     if not options["calib"]:

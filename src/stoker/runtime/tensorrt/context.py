@@ -1,6 +1,7 @@
 """`IExecutionContext`: running an engine, by tensor name and by binding index."""
 
 import functools
+import operator
 from typing import Any, Dict, Iterable, List, Optional, Sequence
 
 import numpy as np
@@ -11,7 +12,7 @@ from ..errors import InputError, RunError, StokerError
 from ..host import address_of
 from .buffers import current
 from .callbacks import IProfiler, call_back
-from .description import Binding, Description
+from .description import Binding, Description, memory_order
 from .dims import Dims, InvalidDims, volume
 from .dtypes import to_numpy_dtype
 from .execution import Execution
@@ -61,22 +62,30 @@ class IExecutionContext(Reporter):
         return self._run(_addresses(bindings), int(stream_handle), False, int(input_consumed or 0))
 
     def execute(self, batch_size: int = 1, bindings: Sequence[Any] = ()) -> bool:
-        """The batch is that of the input shapes, as with any ONNX engine."""
-        return self.execute_v2(bindings)
+        return self._run(_addresses(bindings), 0, True, 0, self._rows(batch_size))
 
     def execute_async(
         self, batch_size: int = 1, bindings: Sequence[Any] = (), stream_handle: Any = 0, input_consumed: Any = None
     ) -> bool:
-        return self.execute_async_v2(bindings, stream_handle, input_consumed)
+        event = int(input_consumed or 0)
+        return self._run(_addresses(bindings), int(stream_handle), False, event, self._rows(batch_size))
 
-    def _run(self, addresses: List[int], stream: int, waits: bool, event: int = 0) -> bool:
+    def _rows(self, batch_size: int) -> int:
+        """Where the batch is among the shapes, as in any ONNX engine, `batch_size` has no effect."""
+        return 1 if self._description.max_batch_size is None else operator.index(batch_size)
+
+    def _run(self, addresses: List[int], stream: int, waits: bool, event: int = 0, rows: int = 1) -> bool:
         execution = self._execution
         holder = self._claims.setdefault(_RUNNING, addresses)
         if holder is not addresses:
-            return self._refuse_second_thread(addresses, holder, stream)
+            return self._refuse_second_thread(addresses, holder, stream, rows)
         try:
-            if addresses:
-                self._bind(addresses)
+            try:
+                if addresses:
+                    self._bind(addresses)
+            finally:  # Whichever fails, what is spoiled must be this call's rows at this call's addresses.
+                if rows != execution.batch_size:
+                    execution.set_batch_size(rows)
             if execution.is_steady:
                 execution.context.enqueue(stream)
             else:
@@ -112,10 +121,10 @@ class IExecutionContext(Reporter):
         if errors:
             raise errors[0]
 
-    def _refuse_second_thread(self, addresses: List[int], holder: List[int], stream: int) -> bool:
+    def _refuse_second_thread(self, addresses: List[int], holder: List[int], stream: int, rows: int) -> bool:
         in_use = holder or [self._execution.address(binding) for binding in self._description.bindings]
         own = {name: address for name, address in self._by_name(addresses).items() if address not in in_use}
-        self._execution.spoil_elsewhere(own, stream)
+        self._execution.spoil_elsewhere(own, stream, rows)
         reason = "the context is in use by another thread. Give each thread a context of its own."
         self._fail("enqueueV3", RunError(reason))
         return False
@@ -160,8 +169,10 @@ class IExecutionContext(Reporter):
 
     @fails_with(InvalidDims())
     def get_tensor_strides(self, name: str) -> Dims:
-        shape = self._execution.shape(self._description.named(name))
-        inner = (shape[axis + 1 :] for axis in range(len(shape)))
+        binding = self._description.named(name)
+        shape = self._execution.shape(binding)
+        order = memory_order(binding.layout, len(shape))
+        inner = ([shape[each] for each in order[order.index(axis) + 1 :]] for axis in range(len(shape)))
         return Dims(UNKNOWN if UNKNOWN in sizes else volume(sizes) for sizes in inner)
 
     @fails_with(False)

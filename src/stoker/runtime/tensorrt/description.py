@@ -8,22 +8,45 @@ from ..errors import EngineFileError, InputError, ProfileError, StokerError
 from ..signature import unknown_name
 from ..tables import Shape, TensorInfo
 from .dtypes import from_numpy_dtype
-from .enums import DataType, ProfilingVerbosity
+from .enums import DataType, ProfilingVerbosity, TensorFormat
 
 HEADER_KEY = "tensorrt"
 """The entry of an engine's header in which `Builder` keeps what only this API needs."""
 
+_CHANNELS_FROM_END = {TensorFormat.HWC: 3, TensorFormat.DHWC: 4}
+
+
+def memory_order(layout: TensorFormat, rank: int) -> List[int]:
+    """The axes of a tensor, from the outermost in memory. Its shape is spelled channels first in every layout."""
+    order, channels = list(range(rank)), rank - _CHANNELS_FROM_END.get(layout, 1)
+    return order[:channels] + order[channels + 1 :] + [channels] if channels >= 0 else order
+
+
+def stored_shape(layout: TensorFormat, shape: Shape) -> Shape:
+    return tuple(shape[axis] for axis in memory_order(layout, len(shape)))
+
 
 class Binding(NamedTuple):
+    """`shape` is the API's. The engine's own has any implicit batch in front, and its axes in the order of memory."""
+
     name: str
     dtype: DataType
     shape: Shape
     is_input: bool
     is_shape_input: bool
+    layout: TensorFormat
+    is_batched: bool
 
     @property
     def is_dynamic(self) -> bool:
         return UNKNOWN in self.shape
+
+    def to_engine(self, shape: Shape, batch_size: int) -> Shape:
+        return (batch_size,) * self.is_batched + stored_shape(self.layout, shape)
+
+    def from_engine(self, shape: Shape) -> Shape:
+        row = shape[self.is_batched :]
+        return tuple(size for _, size in sorted(zip(memory_order(self.layout, len(row)), row)))
 
 
 class Description:
@@ -36,8 +59,10 @@ class Description:
         self.verbosity = ProfilingVerbosity(self.notes.get("verbosity", 0))
         self.profile_values: List[Dict[str, List[List[int]]]] = self.notes.get("profile_values", [])
         self.profile_count = max(len(engine.profiles), len(self.profile_values), 1)
+        self.max_batch_size: Optional[int] = self.notes.get("max_batch_size")
+        """The most rows that `execute` may ask for, or None if the batch is among the shapes."""
         inputs = [self._input(tensor, flags) for tensor, flags in zip(engine.inputs, self.program.code.tensor_flags)]
-        self.bindings = inputs + [_binding(tensor, False, False) for tensor in engine.outputs]
+        self.bindings = inputs + [self._binding(tensor, False, False) for tensor in engine.outputs]
         self._by_name = {binding.name: binding for binding in self.bindings}
         if len(self._by_name) < len(self.bindings):
             raise EngineFileError(
@@ -47,8 +72,20 @@ class Description:
 
     def _input(self, tensor: TensorInfo, flags: int) -> Binding:
         declared = self.notes.get("shape_inputs", {}).get(tensor.name)
-        binding = _binding(tensor, True, declared is not None or bool(flags & DECIDES_SHAPES))
+        binding = self._binding(tensor, True, declared is not None or bool(flags & DECIDES_SHAPES))
         return binding if declared is None else binding._replace(dtype=DataType(declared))
+
+    def _binding(self, tensor: TensorInfo, is_input: bool, is_shape_input: bool) -> Binding:
+        try:
+            dtype = from_numpy_dtype(tensor.dtype)
+        except ValueError as error:
+            advice = "Build the engine with `trt.Builder` or stoker-exec, which convert it."
+            raise StokerError(f"tensor '{tensor.name}' cannot be bound. {error} {advice}") from None
+        shape = tuple(UNKNOWN if isinstance(size, str) else size for size in tensor.shape)
+        layout = TensorFormat(self.notes.get("formats", {}).get(tensor.name, 0))
+        is_batched = (self.max_batch_size or 1) > 1 and tensor.name not in self.notes["broadcast"]
+        binding = Binding(tensor.name, dtype, shape, is_input, is_shape_input, layout, is_batched)
+        return binding._replace(shape=binding.from_engine(shape))
 
     def find(self, name: str) -> Optional[Binding]:
         return self._by_name.get(name)
@@ -89,22 +126,12 @@ class Description:
         self.check_profile(profile)
         profiles = self.engine.profiles
         if profile < len(profiles) and binding.name in profiles[profile]:
-            return profiles[profile][binding.name]
+            return tuple(map(binding.from_engine, profiles[profile][binding.name]))
         if not binding.is_dynamic:
             return (binding.shape,) * 3
-        usual = tuple(self.engine.header["usual_shapes"][binding.name])
+        usual = binding.from_engine(tuple(self.engine.header["usual_shapes"][binding.name]))
         return tuple(1 if size == UNKNOWN else size for size in binding.shape), usual, usual
 
     def value_range(self, name: str, profile: int) -> List[List[int]]:
         self.check_profile(profile)
         return self.profile_values[profile].get(name, []) if profile < len(self.profile_values) else []
-
-
-def _binding(tensor: TensorInfo, is_input: bool, is_shape_input: bool) -> Binding:
-    try:
-        dtype = from_numpy_dtype(tensor.dtype)
-    except ValueError as error:
-        advice = "Build the engine with `trt.Builder` or stoker-exec, which convert it."
-        raise StokerError(f"tensor '{tensor.name}' cannot be bound. {error} {advice}") from None
-    shape = tuple(UNKNOWN if isinstance(size, str) else size for size in tensor.shape)
-    return Binding(tensor.name, dtype, shape, is_input, is_shape_input)

@@ -60,8 +60,6 @@ def _by_index(by_name: Callable[..., Any], failure: Any) -> Callable[..., Any]:
 
 
 class ICudaEngine(Reporter):
-    max_batch_size = 1
-    has_implicit_batch_dimension = False
     engine_capability = EngineCapability.STANDARD
     num_aux_streams = 0
     streamable_weights_size = 0
@@ -115,6 +113,14 @@ class ICudaEngine(Reporter):
         return str(self._description.notes.get("name", "Unnamed Network 0"))
 
     @property
+    def max_batch_size(self) -> int:
+        return self._description.max_batch_size or 1
+
+    @property
+    def has_implicit_batch_dimension(self) -> bool:
+        return bool(self._description.notes.get("has_implicit_batch"))
+
+    @property
     def num_layers(self) -> int:
         return len(self._description.engine.layers)
 
@@ -160,6 +166,7 @@ class ICudaEngine(Reporter):
         """A scratch context whose inputs are at the profile's least, usual or greatest."""
         description, execution = self._description, Execution(self._description)
         execution.select_profile(profile)
+        execution.set_batch_size(1 if bound == _LEAST else self.max_batch_size)
         held = []
         for binding in description.bindings:
             if binding.is_shape_input:
@@ -205,11 +212,13 @@ class ICudaEngine(Reporter):
     def get_tensor_location(self, name: str) -> TensorLocation:
         return TensorLocation.HOST if self.is_shape_inference_io(name) else TensorLocation.DEVICE
 
+    @fails_with(TensorFormat.LINEAR)
     def get_tensor_format(self, name: str, profile_index: int = 0) -> TensorFormat:
-        return TensorFormat.LINEAR
+        return self._description.named(name).layout
 
     def get_tensor_format_desc(self, name: str, profile_index: int = 0) -> str:
-        return f"Row major linear {type_name(to_numpy_dtype(self.get_tensor_dtype(name)).name)} format"
+        layout = "Row major linear" if self.get_tensor_format(name) is TensorFormat.LINEAR else "Channel major"
+        return f"{layout} {type_name(to_numpy_dtype(self.get_tensor_dtype(name)).name)} format"
 
     def get_tensor_vectorized_dim(self, name: str, profile_index: int = 0) -> int:
         return -1
@@ -228,7 +237,7 @@ class ICudaEngine(Reporter):
         return [self._output_at_bound(binding, profile_index, bound) for bound in range(_LEAST, _GREATEST + 1)]
 
     def _output_at_bound(self, binding: Binding, profile: int, bound: int) -> Dims:
-        shape = self._at_bound(profile, bound).context.shape(binding.name)
+        shape = binding.from_engine(self._at_bound(profile, bound).context.shape(binding.name))
         limit = self._description.engine.header["output_limits"].get(binding.name)
         if shape.count(UNKNOWN) == 1 and limit is not None and 0 not in shape:
             return Dims(limit // -int(np.prod(shape)) if size == UNKNOWN else size for size in shape)

@@ -2,7 +2,7 @@
 
 import enum
 import functools
-from typing import SupportsInt
+from typing import Dict, SupportsInt, Tuple, Type
 
 
 class Enumeration(enum.Enum):
@@ -11,6 +11,16 @@ class Enumeration(enum.Enum):
 
     def __index__(self) -> int:
         return int(self.value)
+
+
+class _Entries:
+    """pybind11's table of members, each with its docstring. Tools tell an enumeration by it."""
+
+    def __get__(self, member: object, owner: Type[Enumeration]) -> Dict[str, Tuple[Enumeration, None]]:
+        return {name: (each, None) for name, each in owner.__members__.items()}
+
+
+setattr(Enumeration, "__entries", _Entries())  # Inside the class, Python would mangle the name.
 
 
 @functools.total_ordering

@@ -27,6 +27,7 @@ class Execution:
     def __init__(self, description: Description) -> None:
         self.allocators: Dict[str, Any] = {}
         self.profile = 0
+        self.batch_size = 1
         self._shapes: Dict[str, Shape] = {}
         self._refusals: Dict[str, InputError] = {}
         self._value_addresses: Dict[str, int] = {}
@@ -52,13 +53,14 @@ class Execution:
                 self.context.set_address(name, self._blocks[name].address)
         self._staged: Dict[str, List[int]] = {}
         self._ranks: Dict[str, int] = {}
+        self.set_batch_size(self.batch_size)
 
     def move_to(self, description: Description) -> None:
         """Goes on with another engine of the same signature, keeping shapes and addresses."""
         addresses = {binding.name: self.address(binding) for binding in description.bindings}
         self._attach(description)
         for name, shape in self._shapes.items():
-            self.context.set_shape(name, shape)
+            self.context.set_shape(name, description.named(name).to_engine(shape, self.batch_size))
         for name, address in addresses.items():
             self.set_address(name, address)
 
@@ -72,13 +74,26 @@ class Execution:
             self._shapes, self._refusals = {}, {}
             self._select()
 
+    def set_batch_size(self, size: int) -> None:
+        """Sets the rows of an implicit batch. Too many are refused, and those that the engine has are then spoiled."""
+        most = self.description.max_batch_size or 1
+        self.batch_size, self.is_steady = min(max(size, 1), most), False
+        for binding in self.description.bindings:
+            if binding.is_batched and binding.is_input:
+                self.context.set_shape(binding.name, binding.to_engine(binding.shape, self.batch_size))
+        if size != self.batch_size:
+            raise InputError(
+                f"batch_size is {size}, and the engine takes 1 to {most}. Set builder.max_batch_size before the build; "
+                "or, if the batch is among the input's axes, call execute_v2()."
+            )
+
     def set_shape(self, name: str, sizes: Iterable[int]) -> None:
         shape, binding = tuple(sizes), self.description.named(name)
         if self._shapes.get(name) == shape and name not in self._refusals:
             return
         self.is_steady = False
         try:
-            self.context.set_shape(name, shape)
+            self.context.set_shape(name, binding.to_engine(shape, self.batch_size))
         except InputError as error:
             # Scripts ignore the refusal, and running on the earlier shape would look like a result.
             if binding.is_input and binding.is_dynamic:
@@ -167,6 +182,7 @@ class Execution:
             shape = self.context.shape(binding.name)
             if self.context.has_shapes_on_gpu and binding.name in self._written:
                 self._written[binding.name] = self._written[binding.name]._replace(shape=shape)
+            shape = binding.from_engine(shape)
         return self._in_its_rank(binding.name, shape)
 
     def _in_its_rank(self, name: str, shape: Shape) -> Shape:
@@ -194,7 +210,8 @@ class Execution:
                 with current(self.gpu):
                     self._ranks[name] = int(self._tensor(name + RANK_SUFFIX).read(stream))
         for name, each in self.allocators.items():
-            call_back(each, "notify_shape", name, Dims(self._in_its_rank(name, self._written[name].shape)))
+            shape = self.description.named(name).from_engine(self._written[name].shape)
+            call_back(each, "notify_shape", name, Dims(self._in_its_rank(name, shape)))
         is_plain = context.has_shapes_on_gpu or not unknown
         self.is_steady = is_plain and not (self.allocators or self._blocks or observer)
 
@@ -222,6 +239,9 @@ class Execution:
     def spoil(self, stream: int) -> None:
         """Overwrites the outputs. Where a size is unknown, the last run's result goes, if it still lies there."""
         self.is_steady = False
+        if (self.description.max_batch_size or 1) > 1:
+            with contextlib.suppress(StokerError):
+                self.context.output_shapes()  # The batch size decides them, and may be new.
         self.context.spoil_outputs(stream)
         for name in self._outputs if self.context.has_shapes_on_gpu else ():
             with contextlib.suppress(StokerError):
@@ -231,11 +251,11 @@ class Execution:
                 if tensor.address == self.context.address(name) and self.description.named(name).is_dynamic:
                     tensor.spoil(stream)
 
-    def spoil_elsewhere(self, addresses: Dict[str, int], stream: int) -> None:
+    def spoil_elsewhere(self, addresses: Dict[str, int], stream: int, batch_size: int) -> None:
         """Overwrites outputs at addresses that this context was not given, if their size is fixed."""
+        batch_size = min(max(batch_size, 1), self.description.max_batch_size or 1)
         with contextlib.suppress(DeviceError), current(self.gpu):
             for binding in map(self.description.named, self._outputs):
                 if addresses.get(binding.name) and not binding.is_dynamic:
-                    RawTensor(addresses[binding.name], to_numpy_dtype(binding.dtype), binding.shape, self.gpu).spoil(
-                        stream
-                    )
+                    shape = binding.to_engine(binding.shape, batch_size)
+                    RawTensor(addresses[binding.name], to_numpy_dtype(binding.dtype), shape, self.gpu).spoil(stream)

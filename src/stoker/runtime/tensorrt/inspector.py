@@ -51,7 +51,9 @@ class EngineInspector(Reporter):
         sizes: Dict[object, int] = {}
         if self.execution_context is not None:
             for tensor in description.engine.inputs + description.engine.outputs:
-                sizes.update(zip(tensor.shape, self.execution_context.get_tensor_shape(tensor.name)))
+                shape = tuple(self.execution_context.get_tensor_shape(tensor.name))
+                batch_size = self.execution_context._execution.batch_size
+                sizes.update(zip(tensor.shape, description.named(tensor.name).to_engine(shape, batch_size)))
         return [_details(layer, sizes, description.notes.get("nodes", {})) for layer in layers]
 
 

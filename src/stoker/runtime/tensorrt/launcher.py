@@ -12,15 +12,18 @@ from typing import List, Optional, Sequence
 
 from ..cuda import find_gpu
 from . import stand_ins
+from .stand_ins import libraries
 
 _NO_GPU = (
-    "Stoker: there is no GPU, so engines run on the CPU, and pycuda and cuda-python are stand-ins "
+    "Stoker: there is no GPU, so engines run on the CPU, and pycuda, cuda-python and libcudart are stand-ins "
     "whose device memory is host memory."
 )
 
 
-def install(name: str, package: str, version: Optional[str]) -> None:
+def install(name: str, package: str, version: Optional[str], c_libraries: Sequence[str]) -> None:
     """Makes the top-level `name` and its submodules importable. The one-line modules that `launch` writes call this."""
+    for library in c_libraries:
+        libraries.install(library)
     if name != "tensorrt":
         sys.modules.update(stand_ins.modules(name))
         return
@@ -52,13 +55,20 @@ def launch(package: str, command: str, arguments: Optional[Sequence[str]] = None
     if not options.is_module and not os.path.exists(script):
         search_path = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", "")])
         script = shutil.which(script, path=search_path) or parser.error(f"there is no file or command '{script}'")
-    names = ["tensorrt"]
+    names, c_libraries = ["tensorrt"], [libraries.PLUGINS]
     if not _has_gpu():
         names += stand_ins.PACKAGES
+        c_libraries.append(libraries.CUDART)
         print(_NO_GPU, file=sys.stderr)
     # They are files, so that the program's subprocesses find them too.
     with tempfile.TemporaryDirectory(prefix="stoker-") as folder:
-        _write_aliases(folder, names, package, options.tensorrt_version)
+        _write_aliases(folder, names, package, options.tensorrt_version, c_libraries)
+        for library in c_libraries:
+            libraries.install(library)
+        if libraries.CUDART in c_libraries:
+            # Polygraphy looks for a file before it loads one. The dynamic linker never asks for this name.
+            open(os.path.join(folder, "libcudart.so.stand-in"), "w").close()
+            _prepend("LD_LIBRARY_PATH", folder)
         sys.argv = [script, *options.script[1:]]
         sys.path.insert(0, folder)
         if options.is_module:
@@ -80,8 +90,12 @@ def _has_gpu() -> bool:
     return os.waitpid(child, 0)[1] == 0
 
 
-def _write_aliases(folder: str, names: List[str], package: str, version: Optional[str]) -> None:
+def _write_aliases(folder: str, names: List[str], package: str, version: Optional[str], c_libraries: List[str]) -> None:
     for name in names:
         with open(os.path.join(folder, name + ".py"), "w") as file:
-            file.write(f"from {__name__} import install; install{(name, package, version)!r}\n")
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))
+            file.write(f"from {__name__} import install; install{(name, package, version, c_libraries)!r}\n")
+    _prepend("PYTHONPATH", folder)
+
+
+def _prepend(variable: str, folder: str) -> None:
+    os.environ[variable] = os.pathsep.join(filter(None, [folder, os.environ.get(variable)]))

@@ -1,5 +1,7 @@
 """Layers that read, write or produce indices."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from stoker.runtime.tensorrt import BoundingBoxFormat, DataType, GatherMode, LayerType, ScatterMode
@@ -14,22 +16,64 @@ from .registry import lowers
 def gather(
     emit: Emitter, x: Operand, indices: Operand, *, axis: int, mode: GatherMode, num_elementwise_dims: int
 ) -> str:
-    if mode is GatherMode.ELEMENT:
-        return emit.op("GatherElements", x, indices, axis=axis)
+    """An index that is out of range gives zero."""
     if mode is GatherMode.ND:
-        return emit.op("GatherND", x, emit.cast(indices, np.int64), batch_dims=num_elementwise_dims)
+        return _gather_nd(emit, x, indices, num_elementwise_dims)
+    if not -x.rank <= axis < x.rank:
+        raise NetworkError(f"axis is {axis}, but '{x}' has {x.rank} axes")
+    axis %= x.rank
+    places, inside = _inside(emit, x, indices, [axis])
+    if mode is GatherMode.ELEMENT:
+        return _zero_outside(emit, emit.op("GatherElements", x, places, axis=axis), inside, x.dtype)
+    trailing = range(axis - x.rank + 1, 0)
     if num_elementwise_dims == 0:
-        return emit.op("Gather", x, indices, axis=axis)
+        picked = emit.op("Gather", x, places, axis=axis)
+        return _zero_outside(emit, picked, inside and emit.unsqueeze(inside, trailing), x.dtype)
     if num_elementwise_dims != 1 or not 1 <= axis < x.rank:
         raise NetworkError(
             f"num_elementwise_dims is {num_elementwise_dims}; it may be 0, or 1 with an axis after the first"
         )
     # Each item of the batch has indices of its own. GatherND does that, for the axis that follows the batch.
     fronted = emit.op("Transpose", x, perm=[0, axis, *range(1, axis), *range(axis + 1, x.rank)])
-    picked = emit.op("GatherND", fronted, emit.unsqueeze(emit.cast(indices, np.int64), [-1]), batch_dims=1)
+    if x.shape[0] == 1 and indices.shape[0] != 1:
+        picked = emit.op("Gather", emit.op("Squeeze", fronted, emit.constant([0])), places)
+    else:
+        tuples = emit.unsqueeze(emit.cast(places, np.int64), [-1])
+        if indices.shape[0] == 1:
+            rows = emit.op("Concat", emit.op("Shape", x, end=1), emit.constant([1] * indices.rank), axis=0)
+            tuples = emit.op("Expand", tuples, rows)
+        picked = emit.op("GatherND", fronted, tuples, batch_dims=1)
+    picked = _zero_outside(emit, picked, inside and emit.unsqueeze(inside, range(2 - x.rank, 0)), x.dtype)
     after = indices.rank + axis - 1
     order = [0, *range(indices.rank, after), *range(1, indices.rank), *range(after, indices.rank + x.rank - 2)]
     return emit.op("Transpose", picked, perm=order)
+
+
+def _gather_nd(emit: Emitter, x: Operand, indices: Operand, batch_dims: int) -> str:
+    depth = indices.shape[-1] if indices.rank else None
+    if depth is None or batch_dims + depth > x.rank:
+        raise NetworkError(f"the last axis of '{indices}' must have a fixed size, of at most {x.rank - batch_dims}")
+    places, inside = _inside(emit, x, indices, range(batch_dims, batch_dims + depth))
+    picked = emit.op("GatherND", x, emit.cast(places, np.int64), batch_dims=batch_dims)
+    if inside is not None:
+        all_inside = emit.op("ReduceMin", emit.cast(inside, np.int32), emit.constant([-1]), keepdims=0)
+        inside = emit.unsqueeze(emit.cast(all_inside, np.bool_), range(batch_dims + depth - x.rank, 0))
+    return _zero_outside(emit, picked, inside, x.dtype)
+
+
+def _inside(emit: Emitter, x: Operand, indices: Operand, axes: Sequence[int]) -> tuple[str, str | None]:
+    """The indices, brought inside these axes; and which of them were there already, unless all are known to be."""
+    known = np.array([x.shape[axis] or 0 for axis in axes])
+    if indices.constant is not None and np.all((-known <= indices.constant) & (indices.constant < known)):
+        return indices, None
+    extents = emit.op("Gather", emit.op("Shape", x), emit.constant(axes if len(axes) > 1 else axes[0]))
+    wide = emit.cast(indices, np.int64)
+    places = emit.op("Min", emit.op("Max", wide, emit.op("Neg", extents)), emit.op("Sub", extents, emit.constant(1)))
+    return places, emit.op("Equal", places, wide)
+
+
+def _zero_outside(emit: Emitter, picked: str, inside: str | None, dtype: np.dtype[np.generic]) -> str:
+    return picked if inside is None else emit.op("Where", inside, picked, emit.constant(0, dtype))
 
 
 @lowers(LayerType.SCATTER)

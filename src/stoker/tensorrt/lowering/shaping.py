@@ -19,8 +19,9 @@ def constant(emit: Emitter, *, shape: Dims, weights: Weights) -> str:
 
 
 @lowers(LayerType.SHAPE)
-def shape_of(emit: Emitter, x: Operand) -> str:
-    return emit.op("Shape", x)
+def shape_of(emit: Emitter, x: Operand, *, first_axis: int = 0, to_type: DataType = DataType.INT64) -> str:
+    sizes = emit.op("Shape", x, start=first_axis)
+    return sizes if to_type is DataType.INT64 else emit.cast(sizes, to_numpy_dtype(to_type))
 
 
 @lowers(LayerType.FILL)

@@ -1,5 +1,6 @@
 """Layers that slide a window over their input, and those that resample it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -45,13 +46,26 @@ class _Placement:
     def rounds_up(self) -> bool:
         return self.padding_mode in (PaddingMode.EXPLICIT_ROUND_UP, PaddingMode.CAFFE_ROUND_UP)
 
-    def attributes(self, x: Operand, window: Dims) -> dict[str, Any]:
-        if x.rank != len(window) + 2:
-            raise NetworkError(f"a window of {window} needs an input of {len(window) + 2} axes, but '{x}' has {x.rank}")
+    def attributes(self, window: Dims) -> dict[str, Any]:
         attributes: dict[str, Any] = {"kernel_shape": list(window), "strides": list(self.stride_nd)}
         if self.padding_mode in (PaddingMode.SAME_UPPER, PaddingMode.SAME_LOWER):
             return attributes | {"auto_pad": self.padding_mode.name}
         return attributes | {"pads": [*self.pre_padding, *self.post_padding]}
+
+
+def _over_leading_axes(emit: Emitter, x: Operand, spatial: int, apply: Callable[[str], str]) -> str:
+    """ONNX has one axis before the channels. TensorRT takes any number of them, and none with an implicit batch."""
+    leading = x.rank - spatial - 1
+    if leading < 0:
+        raise NetworkError(f"it needs an input of at least {spatial + 1} axes, but '{x}' has {x.rank}")
+    if leading == 1:
+        return apply(x)
+    if leading == 0:
+        return emit.op("Squeeze", apply(emit.unsqueeze(x, [0])), emit.constant([0]))
+    merged = emit.op("Concat", emit.constant([-1]), emit.op("Shape", x, start=leading), axis=0)
+    result = apply(emit.op("Reshape", x, merged))
+    shape = emit.op("Concat", emit.op("Shape", x, end=leading), emit.op("Shape", result, start=1), axis=0)
+    return emit.op("Reshape", result, shape)
 
 
 def _convolve(
@@ -70,13 +84,21 @@ def _convolve(
     **settings: Any,
 ) -> str:
     placement = _Placement(**settings)
-    attributes = placement.attributes(x, kernel_size_nd)
-    channels = x.shape[1]
+    attributes = placement.attributes(kernel_size_nd)
+    channels = x.shape[-len(kernel_size_nd) - 1] if x.rank > len(kernel_size_nd) else None
     if num_groups < 1 or num_output_maps % num_groups or (channels or 0) % num_groups:
         raise NetworkError(f"{num_groups} groups do not divide {channels} input and {num_output_maps} output channels")
     if transposed:
         leading = [channels or -1, num_output_maps // num_groups]
+        if attributes.pop("auto_pad", None):
+            # Where a kernel is shorter than its stride, ONNX's SAME pads the result, and TensorRT's does not.
+            geometry = zip(kernel_size_nd, dilation_nd, placement.stride_nd, strict=True)
+            excess = [max(1 + dilation * (size - 1) - stride, 0) for size, dilation, stride in geometry]
+            less, more = [each // 2 for each in excess], [each - each // 2 for each in excess]
+            attributes["pads"] = less + more if placement.padding_mode is PaddingMode.SAME_UPPER else more + less
     else:
+        if placement.padding_mode in (PaddingMode.CAFFE_ROUND_DOWN, PaddingMode.CAFFE_ROUND_UP):
+            attributes["pads"] = [*placement.pre_padding] * 2
         leading = [num_output_maps, channels // num_groups if channels else -1]
         if placement.rounds_up:
             # ceil(n / stride) == floor((n + stride - 1) / stride)
@@ -85,7 +107,10 @@ def _convolve(
     filters = kernel_input or emit.weights("kernel", kernel, [*leading, *kernel_size_nd], x.dtype)
     offsets = bias_input or (emit.weights("bias", bias, [num_output_maps], x.dtype) if bias.size else None)
     op_type = "ConvTranspose" if transposed else "Conv"
-    return emit.op(op_type, x, filters, offsets, group=num_groups, dilations=list(dilation_nd), **attributes)
+    attributes.update(group=num_groups, dilations=list(dilation_nd))
+    return _over_leading_axes(
+        emit, x, len(kernel_size_nd), lambda x: emit.op(op_type, x, filters, offsets, **attributes)
+    )
 
 
 lowers(LayerType.CONVOLUTION)(partial(_convolve, transposed=False))
@@ -104,19 +129,25 @@ def pooling(
     **settings: Any,
 ) -> str:
     placement = _Placement(**settings)
-    attributes = placement.attributes(x, window_size_nd) | {"ceil_mode": int(placement.rounds_up)}
-    if type is PoolingType.MAX:
-        return emit.op("MaxPool", x, **attributes)
-    average = emit.op("AveragePool", x, count_include_pad=int(not average_count_excludes_padding), **attributes)
-    if type is PoolingType.AVERAGE:
-        return average
-    largest = emit.op("Mul", emit.op("MaxPool", x, **attributes), emit.constant(1 - blend_factor, x.dtype))
-    return emit.op("Add", largest, emit.op("Mul", average, emit.constant(blend_factor, x.dtype)))
+    attributes = placement.attributes(window_size_nd) | {"ceil_mode": int(placement.rounds_up)}
+
+    def pooled(images: str) -> str:
+        if type is PoolingType.MAX:
+            return emit.op("MaxPool", images, **attributes)
+        average = emit.op(
+            "AveragePool", images, count_include_pad=int(not average_count_excludes_padding), **attributes
+        )
+        if type is PoolingType.AVERAGE:
+            return average
+        largest = emit.op("Mul", emit.op("MaxPool", images, **attributes), emit.constant(1 - blend_factor, x.dtype))
+        return emit.op("Add", largest, emit.op("Mul", average, emit.constant(blend_factor, x.dtype)))
+
+    return _over_leading_axes(emit, x, len(window_size_nd), pooled)
 
 
 @lowers(LayerType.LRN)
 def local_response(emit: Emitter, x: Operand, *, window_size: int, alpha: float, beta: float, k: float) -> str:
-    return emit.op("LRN", x, size=window_size, alpha=alpha, beta=beta, bias=k)
+    return _over_leading_axes(emit, x, 2, partial(emit.op, "LRN", size=window_size, alpha=alpha, beta=beta, bias=k))
 
 
 @lowers(LayerType.RESIZE)
@@ -133,12 +164,18 @@ def resize(
     selector_for_single_pixel: ResizeSelector,
     exclude_outside: bool,
     cubic_coeff: float,
+    first_axis: int = 0,
 ) -> str:
     target: tuple[str | None, ...]
     if shape_input is not None or len(shape):
-        target = (None, emit.integers(shape_input, list(shape)))
+        sizes = emit.integers(shape_input, list(shape))
+        target = None, emit.op("Concat", emit.op("Shape", x, end=first_axis), sizes, axis=0) if first_axis else sizes
     else:
-        target = (emit.constant(scales or [1] * x.rank, np.float32),)
+        factors = [1.0] * first_axis + scales if scales else [1.0] * x.rank
+        target = (emit.constant(factors, np.float32),)
+        if not all(factor.is_integer() for factor in factors):
+            # TensorRT places samples by the ratio of the sizes, and ONNX by the scale before the size is rounded down.
+            target = None, emit.op("Shape", emit.op("Resize", x, None, *target))
     transformation = coordinate_transformation.name.lower()
     if transformation == "half_pixel" and selector_for_single_pixel is ResizeSelector.UPPER:
         transformation = "pytorch_half_pixel"

@@ -54,6 +54,95 @@ def test_samples_keep_what_would_overflow_wide_also_when_the_code_is_made_again(
     assert_same(again.run(feed), reference(model)(feed), 2e-2)
 
 
+def products(engine):
+    kinds = ("Conv", "MatMul", "Attention")
+    return {name: layer["precision"] for layer in engine.layers if layer["kind"] in kinds for name in layer["nodes"]}
+
+
+def gated(spelling):
+    text = f"""(float[32,32] x) => (y) {{ [up] a = MatMul(x, u)  b = MatMul(x, v)
+        {spelling}  [down] y = MatMul(g, w) }}"""
+    arrays = {"zero": np.float32(0), "six": np.float32(6), "last": np.array([-1]), "rounds": np.array(2)}
+    return parse(text, u=floats(32, 32), v=floats(32, 32, seed=1), w=floats(32, 32, seed=2), **arrays)
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        "g = Mul(a, b)",
+        "s = Sigmoid(a)  t = Mul(a, s)  g = Mul(t, b)",
+        "t = HardSwish(a)  g = Mul(b, t)",
+        "r = Relu(a)  g = Mul(r, a)",
+        "t = Mul(a, x)  g = LeakyRelu(t)",
+        "m = ReduceMax(a, last)  g = Mul(m, b)",
+        "t = Transpose(b)  g = MatMul(a, t)",
+        "t = Mul(a, b)  c = Less(a, zero)  g = Where(c, a, t)",
+        "t = Mul(a, b)  g = Min(t, six)",
+    ],
+)
+def test_a_product_of_two_activations_does_not_overflow(build, spelling):
+    model, feed = gated(spelling), {"x": 200 * floats(32, 32, seed=3)}
+    engine = build(model, precision="fp16", optimization_level=0)
+    assert_same(engine.run(feed), reference(model)(feed), 1e-2)
+    assert (products(engine)["up"], products(engine)["down"]) == ("fp16", "bf16")
+
+
+def test_a_product_that_a_loop_carries_does_not_overflow():
+    spelling = """last_state, rows = Loop(rounds, , a) <body = f (int64 i, bool go, float[32,32] h) => (on, next, row) {
+        on = Identity(go)  row = MatMul(h, w)  next = Mul(a, b) }>  g = Gather(rows, last)"""
+    assert_matches(gated(spelling), {"x": 200 * floats(32, 32, seed=3)}, tolerance=1e-2, precision="fp16")
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        "s = Sigmoid(a)  g = Mul(s, b)",
+        "g = HardSwish(a)",
+        "s = Clip(a, zero, six)  g = Mul(s, b)",
+        "e = Erf(a)  s = Add(e, six)  g = Mul(a, s)",
+        "c = Less(a, zero)  s = Cast<to=1>(c)  g = Mul(s, b)",
+        "s = Softmax(a)  g = MatMul(s, b)",
+        "t = Mul(a, b)  g = LpNormalization(t)",
+        "g = Softsign(a)",
+    ],
+)
+def test_a_bounded_gate_or_a_normalised_product_stays_in_fp16(spelling):
+    assert products(build_for_cpu(gated(spelling), precision="fp16"))["down"] == "fp16"
+
+
+def test_samples_return_a_small_product_to_fp16():
+    engine = build_for_cpu(gated("g = Mul(a, b)"), precision="fp16", calibration=[{"x": floats(32, 32)}])
+    assert products(engine)["down"] == "fp16"
+
+
+def test_a_log_spectrogram_keeps_its_faint_bands(build):
+    phases = np.pi * np.arange(1, 17)[:, None, None] * np.arange(64) / 32
+    real, imaginary = (np.float32(wave(phases) * np.hanning(64)) for wave in (np.cos, np.sin))
+    text = """(float[1,1,256] x) => (y) { a = Conv<strides=[32]>(x, real)  b = Conv<strides=[32]>(x, imaginary)
+        c = Mul(a, a)  d = Mul(b, b)  e = Add(c, d)  f = Max(e, floor)  g = Log(f)  [head] y = Conv(g, w) }"""
+    model = parse(text, real=real, imaginary=imaginary, floor=np.float32(1e-10), w=floats(16, 16, 1))
+    feed = {"x": np.float32(np.sin(np.arange(256) / 5) + 1e-4 * floats(1, 1, 256))}
+    engine = build(model, precision="fp16", optimization_level=0)
+    assert_same(engine.run(feed), reference(model)(feed), 5e-3)
+    assert products(engine)["head"] == "fp16"
+
+
+@pytest.mark.parametrize(("gain", "precision"), [(0.2, "fp16"), (20, "fp32")])
+def test_a_nearly_binary_mask_is_right_at_its_edges(gain, precision):
+    text = "(float[1,16,32,32] x) => (y) { [first] a = Conv(x, u)  b = Relu(a)  c = Conv(b, w)  y = Sigmoid(c) }"
+    model = parse(text, u=floats(16, 16, 1, 1), w=gain * floats(1, 16, 1, 1))
+    engine = assert_matches(model, {"x": floats(1, 16, 32, 32)}, tolerance=5e-3, precision="fp16")
+    assert products(engine)["first"] == precision
+
+
+def test_depthwise_taps_that_cancel_are_not_rounded_on_the_way_to_probabilities(build):
+    taps = 30 * floats(8, 1, 3, 3)
+    taps -= taps.mean((2, 3), keepdims=True)
+    text = "(float[1,8,6,6] x) => (y) { a = Conv<group=8>(x, taps)  b = Conv(a, w)  y = Softmax<axis=1>(b) }"
+    model, feed = parse(text, taps=taps, w=floats(8, 8, 1, 1)), {"x": np.full((1, 8, 6, 6), 16, np.float32)}
+    assert_same(build(model, precision="fp16", optimization_level=0).run(feed), reference(model)(feed), 5e-3)
+
+
 def test_a_model_stored_in_fp16_has_its_squares_widened(build):
     text = """(float16[3,32] x) => (y) { m = MatMul(x, w)  s = Mul(m, m)  a = ReduceMean(s, last)  r = Sqrt(a)
         y = Div(m, r) }"""

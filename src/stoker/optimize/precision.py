@@ -5,17 +5,24 @@ from __future__ import annotations
 import itertools
 from collections.abc import Mapping, Sequence
 
-from stoker.ir import functions
+from stoker.ir import functions, sizes
 from stoker.ir import primitives as p
 from stoker.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOATS, HALVES, DType, working_dtype
 from stoker.ir.graph import Graph, Node, Value
 from stoker.ir.trace import emit, retrace
 from stoker.optimize.flow import is_anchor, upstream_of, users_of, viewed, views_behind
 from stoker.optimize.precision_ranges import Range, Ranges
+from stoker.optimize.precision_sensitivity import (
+    before_steep_outputs,
+    indices_and_phases,
+    spectra,
+    steep_depthwise_filters,
+)
 from stoker.optimize.widths import Widths
 
 _TYPES = {"fp32": FLOAT32, "tf32": FLOAT32, "fp16": FLOAT16, "bf16": BFLOAT16}
-_NEEDS_EVERY_DIGIT = frozenset({"floor", "ceil", "sin", "cos", "rem"})
+_MOST_SHALLOW_TERMS = 512
+"""A product that sums no more terms is bound by memory, and gains little from tensor cores."""
 
 
 def choose_widths(
@@ -75,12 +82,12 @@ def _with_wide_statistics(graph: Graph) -> Graph:
     return retrace(graph, visit)
 
 
-def _needs_every_digit(node: Node) -> bool:
-    """Whether a node turns a float into an index or a phase, for which 11 bits are too few."""
-    if not isinstance(node.primitive, p.Map):
-        return isinstance(node.primitive, p.Suppress)
-    is_index = node.primitive.op == "cast" and node.output.dtype.kind in "iu" and node.output.dtype.itemsize > 2
-    return is_index or node.primitive.op in _NEEDS_EVERY_DIGIT
+def _is_shallow(anchor: Node) -> bool:
+    if isinstance(anchor.primitive, p.Attention):
+        return False
+    weights = anchor.inputs[1].shape
+    terms = sizes.product(weights[1:]) if isinstance(anchor.primitive, p.Conv) else weights[-2]
+    return sizes.at_most(terms, _MOST_SHALLOW_TERMS)
 
 
 def _is_elementwise(node: Node | None) -> bool:
@@ -97,6 +104,10 @@ class _Chosen(Widths):
     def __init__(self, graph: Graph, default: DType, device: str, peaks: Mapping[str, float]) -> None:
         self._default, self._device = default, device
         self._ranges = Ranges(graph, peaks)
+        self._leading = upstream_of(graph, is_anchor, lambda _: True)
+        self._spectra = spectra(graph)
+        self._magnified = before_steep_outputs(graph, self._leading) if default == FLOAT16 else set()
+        self._exact = steep_depthwise_filters(graph, self._leading) if default == FLOAT16 else set()
         anchors = [node for node in graph.walk() if is_anchor(node)]
         self._multipliers = {node: self._multiplier(node) for node in anchors if node.inputs[0].dtype in FLOATS}
         self._operands: dict[Value, DType] = {}
@@ -108,14 +119,10 @@ class _Chosen(Widths):
                 self._operands[x] = dtype if self._operands.get(x, dtype) == dtype else FLOAT32
             # What a shortcut reads too keeps its bits, and the product gets a copy.
             readers = (user for x in views[0] for user in users.get(x, ()))
-            if dtype == BFLOAT16 and isinstance(node.primitive, p.MatMul) and any(map(_is_elementwise, readers)):
+            has_stream = isinstance(node.primitive, p.MatMul) or default == FLOAT16
+            if dtype == BFLOAT16 and has_stream and any(map(_is_elementwise, readers)):
                 self._operands.update(dict.fromkeys(views[0], FLOAT32))
-        self._leading = upstream_of(graph, is_anchor, lambda _: True)
-        self._precise = upstream_of(
-            graph,
-            _needs_every_digit,
-            lambda node: not is_anchor(node) and self._operands.keys().isdisjoint(node.outputs),
-        )
+        self._precise = indices_and_phases(graph, self._operands) | self._spectra | self._magnified
         self.forced = {
             value: pinned
             for node in graph.walk()
@@ -127,7 +134,7 @@ class _Chosen(Widths):
             (node, x)
             for node, dtype in self._multipliers.items()
             for x in node.inputs[:3]
-            if self.multiplied(node, x) != dtype != x.dtype and self.stored(viewed(x)) != dtype
+            if self.multiplied(node, x) != dtype != x.dtype and self.stored(viewed(x)) != dtype and x not in self._exact
         }
         """What a GPU would round to FP16 on its way into a multiplier, where a CPU multiplies in float32."""
 
@@ -143,7 +150,8 @@ class _Chosen(Widths):
             return value.dtype
         wanted = self._wanted(node)
         if value in self._operands:
-            return wanted if self._operands[value] == wanted else FLOAT32
+            needed = BFLOAT16 if wanted == FLOAT16 and self._ranges[value] is Range.PRODUCT else wanted
+            return needed if self._operands[value] == needed else FLOAT32
         # With 8 bits, bfloat16 is too coarse for a residual stream, so it holds only what is multiplied.
         is_activation = self._ranges[value] is Range.ACTIVATION and value in self._leading
         # A lone vector, such as a run-time scale, saves no time in FP16 and may be too small for it.
@@ -153,7 +161,7 @@ class _Chosen(Widths):
     def multiplied(self, anchor: Node, operand: Value) -> DType:
         dtype = self._multipliers.get(anchor, operand.dtype)
         is_native = self._device == "cuda" or dtype == self._default == BFLOAT16
-        return FLOAT32 if dtype in HALVES and not is_native else dtype
+        return FLOAT32 if dtype in HALVES and (not is_native or operand in self._exact) else dtype
 
     def rounded_to(self, anchor: Node) -> DType:
         return self._multipliers.get(anchor, anchor.inputs[0].dtype)
@@ -176,8 +184,18 @@ class _Chosen(Widths):
         if anchor.output.dtype not in (FLOAT32, *HALVES):
             return anchor.output.dtype
         wanted = self._wanted(anchor)
-        is_unsafe = wanted == FLOAT16 and not anchor.origin.pins.precision and not self._ranges.fits_multiplier(anchor)
-        return FLOAT32 if is_unsafe else wanted
+        if anchor.origin.pins.precision or wanted == FLOAT32:
+            return wanted
+        if wanted == FLOAT16 and not self._ranges.fits_multiplier(anchor):
+            return FLOAT32
+        if anchor.output.dtype != FLOAT32:
+            return wanted  # The model has rounded its operands itself.
+        if anchor.output in self._spectra or (anchor.inputs[0] in self._magnified and _is_shallow(anchor)):
+            return FLOAT32
+        if wanted == FLOAT16 and any(self._ranges[x] is Range.PRODUCT for x in anchor.inputs[:3]):
+            # BF16 has float32's range at FP16's speed. It is too coarse for the scores of an attention.
+            return FLOAT32 if isinstance(anchor.primitive, p.Attention) else BFLOAT16
+        return wanted
 
     @staticmethod
     def _pinned_type(value: Value) -> DType | None:

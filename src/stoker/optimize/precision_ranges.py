@@ -11,11 +11,15 @@ from stoker.ir import primitives as p
 from stoker.ir.dtypes import FLOATS, INT32, Array
 from stoker.ir.graph import Graph, Node, Value
 from stoker.optimize.flow import is_anchor, viewed
+from stoker.optimize.precision_bounds import Bounds, bounds_of_result
 
 FP16_MAX = float(np.finfo(np.float16).max)
 _SAFE_PEAK = FP16_MAX / 4
 """Samples do not show the worst case, so a measured peak must leave this much room."""
 _LARGE_FACTOR = 1 << 10
+_LARGEST_GATE = 64
+"""A factor that cannot exceed this only lets an activation through, or holds it back."""
+_NORMALISED = Bounds(-8, 8)
 _SMALLEST_WEIGHT = float(np.finfo(np.float16).smallest_normal)
 _BOUNDING = frozenset({"tanh", "sigmoid", "erf", "sin", "cos", "atan", "log"})
 
@@ -27,7 +31,9 @@ class Range(enum.IntEnum):
     """In range, but worth its digits: an input, a count, a coordinate."""
     ACTIVATION = 2
     """What flows between products and normalisations. A trained network keeps it in range."""
-    UNBOUNDED = 3
+    PRODUCT = 3
+    """A product or quotient of two activations, or what is computed from one and not yet normalised."""
+    UNBOUNDED = 4
     """A square, an exponential, a mask of huge numbers, or whatever is computed from them and not yet normalised."""
 
 
@@ -54,10 +60,19 @@ class Ranges:
             for name in peaks.keys() & value.names:
                 self._peaks[viewed(value)] = max(peaks[name], self._peaks.get(viewed(value), 0))
         self._known: dict[Value, Range] = {}
+        self._bounds: dict[Value, Bounds] = {}
         self._statistics: set[Value] = set()
         for value in graph.inputs:
             self._known[value] = self._measured(value, Range.PRECISE)
-        for node in graph.walk():
+        self._judge(graph)
+
+    def _judge(self, graph: Graph) -> None:
+        for node in graph.nodes:
+            if isinstance(node.primitive, p.Loop):
+                self._judge_rounds(node.primitive.body, node.inputs)
+            else:
+                for body in node.primitive.bodies:
+                    self._judge(body)
             is_statistic = isinstance(node.primitive, p.Reduce) or any(
                 x in self._statistics and x.count == y.count for x in node.inputs for y in node.outputs
             )
@@ -65,7 +80,23 @@ class Ranges:
                 if is_statistic and not is_anchor(node):
                     self._statistics.add(value)
                 if value.dtype in FLOATS:
+                    self._bounds[value] = bounds_of_result(node, self._bounds_of)
                     self._known[value] = self._measured(value, self._of_result(node))
+
+    def _judge_rounds(self, body: Graph, initial: tuple[Value, ...]) -> None:
+        """A carried value is as wide as what any round gives it."""
+        carried = {x: self[first] for x, first in zip(body.inputs, initial, strict=True)}
+        while True:
+            self._known.update({x: max(judged, Range.PRECISE) for x, judged in carried.items()})
+            self._judge(body)
+            carried = {x: self[y] for x, y in zip(body.inputs, body.outputs, strict=False) if self[y] > self[x]}
+            if not carried:
+                return
+
+    def _bounds_of(self, value: Value) -> Bounds:
+        if value not in self._bounds and value.array is not None and value.array.size:
+            self._bounds[value] = Bounds(float(value.array.min()), float(value.array.max()))
+        return self._bounds.get(value, Bounds())
 
     def __getitem__(self, value: Value) -> Range:
         if value not in self._known and value.array is not None and value.dtype in FLOATS:
@@ -94,7 +125,7 @@ class Ranges:
         if _is_sum_of_bytes(node.outputs[0]):
             return Range.UNBOUNDED
         if is_anchor(node):
-            return max(Range.ACTIVATION, self._widest(node.inputs[:3]))
+            return max(Range.PRODUCT if self._has_no_weights(node) else Range.ACTIVATION, self._widest(node.inputs[:3]))
         match node.primitive:
             case p.Map(op):
                 return self._of_map(op, node)
@@ -108,6 +139,21 @@ class Ranges:
                 return self._widest(tuple(value for body in node.primitive.bodies for value in body.outputs))
         return self._widest(node.inputs)
 
+    def _has_no_weights(self, anchor: Node) -> bool:
+        """Whether it multiplies two activations, as a Gram matrix does. An attention's softmax bounds its own."""
+        x, w = map(viewed, anchor.inputs[:2])
+        if isinstance(anchor.primitive, p.Attention) or x.array is not None or (w.node is None and w is not x):
+            return False
+        return all(self._bounds_of(operand).peak > _LARGEST_GATE for operand in (x, w))
+
+    def _may_grow(self, node: Node, *, divides: bool) -> bool:
+        """Whether neither factor is a constant, a gate, or an input that is broadcast, as masks and tables are."""
+        first, last = node.inputs
+        if any(x.array is not None or (self[x] is Range.PRECISE and x.count != node.output.count) for x in node.inputs):
+            return False
+        factors = [self._bounds_of(last).inverse()] if divides else map(self._bounds_of, (first, last))
+        return all(factor.peak > _LARGEST_GATE for factor in factors)
+
     @staticmethod
     def _is_pooling_pad(pad: Node) -> bool:
         fill = pad.inputs[1].array
@@ -120,21 +166,26 @@ class Ranges:
         if op in ("exp", "pow") or (op == "mul" and first is last):
             return Range.UNBOUNDED
         if op == "div":
-            return self._of_scaled(first, last, divides=True)
+            return self._of_scaled(node, first, last, divides=True)
         if op == "mul":
             is_first_factor = first.array is not None or (
                 first in self._statistics and first.count != node.output.count
             )
-            return self._of_scaled(*((last, first) if is_first_factor else (first, last)), divides=False)
+            return self._of_scaled(node, *((last, first) if is_first_factor else (first, last)), divides=False)
+        if self._bounds_of(node.output).peak <= _SAFE_PEAK:
+            return min(Range.ACTIVATION, self._widest(node.inputs))
         is_guarded = op == "where" and all(viewed(x).array is None for x in node.inputs[1:])
         is_capped = op == "min" and any(self[x] is Range.CONSTANT for x in node.inputs)
-        if is_capped or (is_guarded and any(self[x] is Range.ACTIVATION for x in node.inputs[1:])):
+        others = self._widest(tuple(x for x in node.inputs if self[x] is not Range.UNBOUNDED))
+        if is_capped or (is_guarded and others >= Range.ACTIVATION):
             # Such as ELU, which takes an exponential only where that is small.
-            return min(Range.ACTIVATION, self._widest(node.inputs))
+            return min(max(others, Range.ACTIVATION), self._widest(node.inputs))
         return self._widest(node.inputs)
 
-    def _of_scaled(self, x: Value, factor: Value, *, divides: bool) -> Range:
-        if factor in self._statistics and factor.count != x.count and x.array is None:
+    def _of_scaled(self, node: Node, x: Value, factor: Value, *, divides: bool) -> Range:
+        is_inverse = divides or self[factor] is Range.UNBOUNDED
+        if is_inverse and factor in self._statistics and factor.count != x.count and x.array is None:
+            self._bounds[node.output] = _NORMALISED
             return Range.ACTIVATION  # This is what a normalisation, or a softmax, is for.
         if _is_sum_of_bytes(x):
             return Range.ACTIVATION  # Its scale brings it back.
@@ -146,7 +197,9 @@ class Ranges:
         is_sum = total is not None and isinstance(total.primitive, p.Reduce) and total.primitive.op == "add"
         if total is not None and is_sum and (divides if largest is None else largest < 1):
             return self[total.inputs[0]]  # A mean.
-        is_reciprocal = divides and x.array is not None and self[factor] is Range.ACTIVATION
+        is_reciprocal = divides and x.array is not None and self[factor] >= Range.ACTIVATION
         if is_reciprocal or (largest is not None and not largest <= _LARGE_FACTOR):
             return Range.UNBOUNDED
-        return self._widest((x, factor))
+        return max(
+            self._widest((x, factor)), Range.PRODUCT if self._may_grow(node, divides=divides) else Range.CONSTANT
+        )

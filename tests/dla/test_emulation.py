@@ -103,6 +103,53 @@ def test_an_int8_export_has_scales_that_obey_the_rules(tmp_path):
     assert "--calib=calibration.cache" in (tmp_path / "out" / "trtexec.sh").read_text()
 
 
+HEAD = "boxes = Conv(x, large) logits = Conv(x, small) scores = Sigmoid(logits)"
+
+
+def detector(tail):
+    weights = floats(4, 4, 1, 1)
+    arrays = {"large": 40 * weights, "small": weights / 2, "both": np.concatenate([40 * weights, weights / 8])}
+    arrays |= {"gains": np.repeat(np.float32([300, 1]), 4).reshape(8, 1, 1), "one": np.float32(1)}
+    arrays |= {"after": np.array([0, 0, 0, 0, 0, 4, 0, 0]), "before": np.array([0, 4, 0, 0, 0, 0, 0, 0])}
+    return model_of(SHAPE, f"{HEAD} {tail}", **arrays)
+
+
+@pytest.mark.parametrize(
+    "tail",
+    [
+        "y = Concat<axis=1>(boxes, scores)",
+        "j = Concat<axis=1>(boxes, scores) r = Relu(j) y = MaxPool<kernel_shape=[2, 2]>(r)",
+        "a = Pad(boxes, after) b = Pad(scores, before) y = Add(a, b)",
+        "j = Concat<axis=1>(scores, scores) y = Mul(j, gains)",
+        "y = Conv(x, both)",
+    ],
+)
+def test_int8_keeps_a_detectors_scores_beside_its_boxes(tail):
+    model = detector(tail)
+    engine = build(model, dla="jetson-orin", precision="int8", calibration=SAMPLES)
+    np.testing.assert_allclose(engine.run(SAMPLES[0])["y"][:, 4:], reference(model)(SAMPLES[0])["y"][:, 4:], atol=0.04)
+
+
+def test_a_gate_does_not_get_the_scale_of_what_it_gates():
+    plan = stoker.dla.plan(detector("g = Mul(boxes, scores) y = Conv(g, small)"), precision="int8")
+    ranges = {"x": 4.0, "boxes": 300.0, "logits": 5.0, "g": 200.0, "y": 250.0}
+    assert plan.with_ranges(ranges).scales.ranges == ranges
+
+
+def test_the_plan_and_the_export_keep_such_a_join_in_fp16(tmp_path):
+    onnx.save(detector("j = Concat<axis=1>(boxes, scores) y = Relu(j)"), tmp_path / "m.onnx")
+    np.savez(tmp_path / "sample.npz", **SAMPLES[0])
+    arguments = ["dla", tmp_path / "m.onnx", "--precision", "int8", "--calibration", tmp_path / "sample.npz"]
+    assert "Kept in FP16\n  j (Concat), y (Relu)\n    Why: 'j' joins" in command(*arguments).out
+    assert command(*arguments, "--export", tmp_path / "out").status == 0
+    ranges = parse_cache((tmp_path / "out" / "calibration.cache").read_bytes())
+    assert ranges.keys() == {"x", "boxes", "logits", "scores"}
+    assert ranges["scores"] <= 1
+    plan = json.loads((tmp_path / "out" / "plan.json").read_text())
+    assert [layer["name"] for layer in plan["layers"] if layer["precision"] == "int8"] == ["boxes", "logits"]
+    assert plan["exported_fp16"] == ["j", "y"]
+
+
 def test_qdq_nodes_become_the_calibration_cache(tmp_path):
     body = """xq = QuantizeLinear(x, fine, zero) xd = DequantizeLinear(xq, fine, zero)
               wd = DequantizeLinear(w, fine, zero) conv = Conv(xd, wd) relu = Relu(conv)

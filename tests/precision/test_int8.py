@@ -166,6 +166,94 @@ def test_bad_calibration_is_named(options, message):
         build_for_cpu(deep_network(1), **{"precision": "int8", **options})
 
 
+@settings(derandomize=True, deadline=None)
+@given(st.lists(st.text(st.sampled_from('a1: "\\n\n\r\0\xa0é'), max_size=5), min_size=1, max_size=3))
+def test_a_cache_holds_any_name(names):
+    ranges = dict.fromkeys(names, 127.0)
+    assert parse_cache(format_cache(ranges)) == ranges
+
+
+@pytest.mark.parametrize("factor", [1 / 8, 40])
+def test_samples_overrule_a_cache_that_does_not_fit_them(factor, tmp_path, caplog):
+    model, cache, (feed,) = deep_network(1), tmp_path / "old.cache", rows(1, seed=1)
+    build_for_cpu(model, precision="int8", calibration=[{"h0": rows(1)[0]["h0"] * factor}], calibration_cache=cache)
+    before = cache.read_bytes()
+    engine = build_for_cpu(model, precision="int8", calibration=iter(rows(4)), calibration_cache=cache)
+    assert error_of(engine, model, feed) < 0.05
+    assert "old.cache' does not fit the samples" in caplog.text
+    assert cache.read_bytes() == before
+
+
+@pytest.mark.parametrize("samples", [rows(4), [], "no/such/folder"], ids=["fitting", "used up", "missing"])
+def test_a_cache_is_kept_unless_samples_speak_against_it(samples, tmp_path, caplog):
+    model, cache, (feed,) = deep_network(1), tmp_path / "model.cache", rows(1, seed=1)
+    first = build_for_cpu(model, precision="int8", calibration=rows(8), calibration_cache=cache)
+    second = build_for_cpu(model, precision="int8", calibration=samples, calibration_cache=cache)
+    np.testing.assert_array_equal(first.run(feed)["y"], second.run(feed)["y"])
+    assert "does not fit" not in caplog.text
+
+
+def test_a_stray_file_among_the_samples_is_named(tmp_path):
+    np.savez(tmp_path / "labels.npz", first=np.arange(5), second=np.arange(5))
+    with pytest.raises(stoker.InputError, match=r"labels\.npz"):
+        build_for_cpu(deep_network(1), precision="int8", calibration=tmp_path)
+
+
+@pytest.mark.parametrize("source", ["samples", "cache"])
+@pytest.mark.parametrize("gain", [2, 500])
+def test_what_reads_a_join_of_very_different_ranges_stays_out_of_bytes(gain, source, tmp_path):
+    text = """(float[N,32] h0) => (y) { [first] a = MatMul(h0, u)  large = Mul(a, gain)  both = Concat<axis=0>(large, a)
+        r = Relu(both)  [second] y = MatMul(r, u) }"""
+    model, (feed,) = parse(text, u=floats(32, 32) / 6, gain=np.float32(gain)), rows(1, seed=1)
+    cache = tmp_path / "cache" if source == "cache" else None
+    engine = build_for_cpu(model, precision="int8", calibration=rows(8), calibration_cache=cache)
+    assert l2_error(engine.run(feed)["y"][16:], reference(model)(feed)["y"][16:]) < 0.05
+    assert in_bytes(engine) & {"first", "second"} == ({"first", "second"} if gain == 2 else {"first"})
+
+
+def nested_network():
+    """Both branches name a tensor `h`, and the loop's layer reads the carried value."""
+    text = """(float[N,32] h0, bool flag) => (float[N,32] y) {
+        start = If(flag) <
+            then_branch = a () => (float[N,32] t) { h = Relu(h0)  [yes] t = MatMul(h, u) },
+            else_branch = b () => (float[N,32] e) { h = Mul(h0, large)  [no] m = MatMul(h, v)  e = Div(m, large) }>
+        last = Loop(rounds, , start) <body = c (int64 i, bool go, float[N,32] state) => (bool on, float[N,32] next) {
+            on = Identity(go)  [round] next = Gemm(state, w) }>
+        y = local.Dense(last, u) }
+        <domain: "local", opset_import: ["": 18]> Dense (x, weights) => (z) { [called] z = MatMul(x, weights) }"""
+    weights = {name: floats(32, 32, seed=seed) / 6 for seed, name in enumerate("uvw")}
+    return parse(text, large=np.float32(100), rounds=np.array(3), **weights)
+
+
+def with_flags(samples, flags=(True, False)):
+    return [{**sample, "flag": np.array(flag)} for sample in samples for flag in flags]
+
+
+@pytest.mark.parametrize("source", ["samples", "cache"])
+def test_layers_inside_if_loop_and_functions_run_on_bytes(build, source, tmp_path):
+    model, path, cache = (
+        nested_network(),
+        tmp_path / "quantized.onnx",
+        tmp_path / "cache" if source == "cache" else None,
+    )
+    options = {"calibration": with_flags(rows(6)), "calibration_cache": cache, "save_quantized": path}
+    engine = build(model, precision="int8", optimization_level=0, **options)
+    assert {layer["precision"] for layer in engine.layers if layer["kind"] == "MatMul"} == {"int8"}
+    assert in_bytes(engine) >= {"yes", "no", "round"}
+    onnx.checker.check_model(path, full_check=True)
+    for feed in with_flags(rows(1, seed=1)):
+        assert error_of(engine, model, feed) < 0.06
+        assert error_of(engine, path, feed) < 0.02
+
+
+def test_a_branch_that_no_sample_takes_stays_in_floating_point(caplog):
+    model = nested_network()
+    engine = build_for_cpu(model, precision="int8", calibration=with_flags(rows(6), [True]))
+    assert in_bytes(engine) & {"yes", "no"} == {"yes"}
+    assert "such as 'no'" in caplog.text
+    assert error_of(engine, model, {"h0": floats(16, 32) / 2, "flag": np.array(False)}) < 0.06
+
+
 def test_made_up_ranges_warn_and_mark_the_engine(caplog):
     engine = build_with(deep_network(1), BuildOptions("cpu", "int8", made_up_range=4.0, optimization_level=0))
     assert engine.header["timing_only"]

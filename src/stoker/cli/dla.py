@@ -61,14 +61,13 @@ def dla(
         devices=options.parse_pins(place, "--place"),
         rewrite=rewrite,
     )
-    ranges = None
-    if export is not None and plan.target.precision == "int8":
+    if (export or calibration or calibration_cache) and plan.target.precision == "int8":
         samples = calibration and SampleFolder(calibration, fitting)
         sources = BuildOptions(
             calibration=samples, calibration_method=calibration_method, calibration_cache=calibration_cache
         )
-        ranges = calibrate_for_dla(plan, sources)
-    written = [] if export is None else stoker.dla.export(plan, export, ranges)
+        plan = calibrate_for_dla(plan, sources)
+    written = [] if export is None else stoker.dla.export(plan, export)
     if html is not None:
         save_text(html, render(dla_page(Path(model).name, stoker.dla.to_json(plan))))
     if as_json:

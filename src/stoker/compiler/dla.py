@@ -13,30 +13,24 @@ from stoker import dla
 from stoker.compiler.options import BuildOptions
 from stoker.compiler.pins import describe_pins, with_pins
 from stoker.compiler.profiles import overall_ranges, read_profiles
-from stoker.compiler.quantization import calibrate_ranges
-from stoker.dla import emulation, log, scales
+from stoker.compiler.quantization import cached_ranges, calibrate_ranges
+from stoker.dla import emulation, log
 from stoker.dla.writing import to_model
 from stoker.errors import OptionError, UnsupportedError
-from stoker.quantize.cache import parse_cache
 from stoker.quantize.calibration import Builder
 
 _log = logging.getLogger("stoker")
 
 
-def dla_ranges(plan: dla.Plan, options: BuildOptions, build: Builder) -> dict[str, float]:
-    """INT8 ranges that obey the DLA's rules, from a cache or samples, the model's Q/DQ nodes, and those set by hand."""
+def with_scales(plan: dla.Plan, options: BuildOptions, build: Builder) -> dla.Plan:
+    """The plan with INT8 ranges from a cache or samples, the model's Q/DQ nodes, and those set by hand."""
     network, found = plan.partition.network, {}
-    cache = None if options.calibration_cache is None else Path(options.calibration_cache)
-    if cache is not None and (cache.exists() or options.calibration is None):
-        try:
-            found = parse_cache(cache.read_bytes())
-        except OSError as error:
-            raise OptionError(
-                f"cannot read the calibration cache '{cache}': {error.strerror}. Check the path."
-            ) from None
-    elif options.calibration is not None:
+    if options.calibration is not None or options.calibration_cache is not None:
         model = onnx_ir.from_proto(to_model(network))
-        found = calibrate_ranges(model, options.calibration, options.calibration_method or "percentile", build)
+        if options.calibration_cache is not None:
+            found = cached_ranges(Path(options.calibration_cache), model, options, build, writes=False)
+        elif options.calibration is not None:
+            found = calibrate_ranges(model, options.calibration, options.calibration_method or "percentile", build)
     elif options.made_up_range is not None and not network.ranges:
         tensors = (*network.inputs, *(tensor for layer in network.layers for tensor in layer.outputs))
         found = {tensor.name: options.made_up_range for tensor in tensors}
@@ -47,7 +41,7 @@ def dla_ranges(plan: dla.Plan, options: BuildOptions, build: Builder) -> dict[st
             "  Pass samples with calibration= (--calibration FOLDER), or a cache with calibration_cache= "
             "(--calibration-cache FILE)."
         )
-    return scales.conformed(plan.partition, given)
+    return plan.with_ranges(given)
 
 
 def _magnitude(given: float | Sequence[float]) -> float:
@@ -75,7 +69,10 @@ def emulated(model: onnx_ir.Model, options: BuildOptions, build: Builder) -> tup
     for line in log.placement_lines(plan):
         _log.info("%s", line)
     _log.warning("%s", emulation.NOTICE)
-    ranges = dla_ranges(plan, options, build) if options.precision == "int8" else None
+    scales = with_scales(plan, options, build).scales if options.precision == "int8" else None
+    ranges = scales.ranges if scales else None
+    for reason in dict.fromkeys(scales.withheld.values() if scales else ()):
+        _log.info("Some layers run in FP16: %s.", reason)
     placed = emulation.emulating_model(plan.partition, ranges)
     pinned = with_pins(model, options)
     _keep_pins(pinned, placed)

@@ -48,8 +48,8 @@ def compile_source(source: Any, options: BuildOptions) -> EngineFile:
     return compile_in_precision(model, options, processors_for(options), _compile_graph)
 
 
-def calibrate_for_dla(plan: Plan, options: BuildOptions) -> dict[str, float]:
-    return dla.dla_ranges(plan, options, reference_builder(BuildOptions(), _compile_graph))
+def calibrate_for_dla(plan: Plan, options: BuildOptions) -> Plan:
+    return dla.with_scales(plan, options, reference_builder(BuildOptions(), _compile_graph))
 
 
 def calibrate(source: Any, samples: Samples, method: str = "entropy") -> dict[str, float]:

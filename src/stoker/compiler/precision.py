@@ -52,8 +52,7 @@ def compile_in_precision(
     model = with_pins(model, options)
     pins, device = describe_pins(model), processors[0].target.device
     options = dataclasses.replace(options, device=device)
-    if options.save_quantized is not None:
-        model = quantization.with_standard_opset(model, options)
+    model = quantization.ready_for_bytes(model, options)
     reference = reference_builder(options, compile_graph)
 
     features = processors[0].host.machine.features

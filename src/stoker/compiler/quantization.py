@@ -15,22 +15,26 @@ import onnx_ir
 from stoker.compiler.options import BuildOptions
 from stoker.compiler.pins import precision_pin
 from stoker.errors import OptionError
-from stoker.ir.dtypes import FLOAT32, UINT8, DType
+from stoker.ir.dtypes import UINT8, DType
 from stoker.ir.narrow import FLOAT8
 from stoker.onnx.definitions import node_name
 from stoker.onnx.trial import Facts, trial_import
 from stoker.onnx.writing import to_proto
 from stoker.quantize.cache import format_cache, parse_cache
-from stoker.quantize.calibration import Builder, measure
+from stoker.quantize.calibration import Builder, Calibration, measure
 from stoker.quantize.grouping import group_layers
 from stoker.quantize.insertion import OPSETS, Group
-from stoker.quantize.layers import Layer, find_layers, has_quantized_nodes
-from stoker.quantize.samples import Samples
+from stoker.quantize.joins import JOINS, mixed_tensors
+from stoker.quantize.layers import Layer, activations, find_layers, has_quantized_nodes, steps_of
+from stoker.quantize.nesting import values_of, with_distinct_names
+from stoker.quantize.samples import NoSamples, Samples
 from stoker.runtime.engine_file import save_atomically
 from stoker.spelling import suggestion
 
 # Activations are unsigned, which is what VNNI takes, and what spares a ReLU's output a zero point.
 _BYTES = {"int8": UINT8, "auto": UINT8, "fp8": FLOAT8}
+_FITTING_ERROR = 0.03
+"""A cached range fits the samples if it gives their tensor no more error than this, or than twice their own."""
 _log = logging.getLogger("stoker")
 
 
@@ -42,19 +46,29 @@ class Findings:
     is_made_up: bool = False
 
 
-def _activations(facts: Mapping[str, Facts], model: onnx_ir.Model) -> list[str]:
-    values = (*model.graph.inputs, *(value for node in model.graph for value in node.outputs))
-    names = (value.name for value in values if value.name in facts)
-    return [name for name in names if name and facts[name].dtype == FLOAT32 and facts[name].constant is None]
+def _measure_all(model: onnx_ir.Model, samples: Samples, build: Builder) -> Calibration:
+    tensors = activations((value for graph in model.graphs() for value in values_of(graph)), trial_import(model))
+    return measure(model, samples, build, tensors=tensors)
 
 
 def calibrate_ranges(model: onnx_ir.Model, samples: Samples, method: str, build: Builder) -> dict[str, float]:
     """The magnitude at which to clip each float activation, as a calibration cache holds it."""
-    return measure(model, samples, build, tensors=_activations(trial_import(model), model)).ranges(method)
+    return _measure_all(with_distinct_names(model), samples, build).ranges(method)
+
+
+def _pinned_to_bytes(model: onnx_ir.Model) -> list[onnx_ir.Node]:
+    return [node for node in model.graph.all_nodes() if precision_pin(node) in _BYTES]
+
+
+def ready_for_bytes(model: onnx_ir.Model, options: BuildOptions) -> onnx_ir.Model:
+    """The model as `examine` takes it."""
+    if options.precision in _BYTES or _pinned_to_bytes(model):
+        model = with_distinct_names(model)
+    return model if options.save_quantized is None else _with_standard_opset(model, options)
 
 
 def examine(model: onnx_ir.Model, options: BuildOptions, build: Builder) -> Findings:
-    pinned = [node for node in model.graph if precision_pin(node) in _BYTES]
+    pinned = _pinned_to_bytes(model)
     wants_bytes = (options.precision in _BYTES or pinned) and not has_quantized_nodes(model)
     samples = options.calibration
     if not wants_bytes:
@@ -64,14 +78,15 @@ def examine(model: onnx_ir.Model, options: BuildOptions, build: Builder) -> Find
         return Findings((), found.peaks, found.count)
     facts = trial_import(model)
     layers = {layer: dtype for layer in find_layers(model, facts) if (dtype := _bytes_for(layer, options)) is not None}
-    ranges, calibration = _given_ranges(options, facts), None
+    ranges, calibration, steps = _given_ranges(options, facts), None, steps_of(model, facts)
     # Smoothing makes room for outlying channels, and then clipping gains nothing.
     method = options.calibration_method or "minmax"
     if options.calibration_cache is not None:
-        ranges = _cached_ranges(Path(options.calibration_cache), model, options, build) | ranges
+        ranges = cached_ranges(Path(options.calibration_cache), model, options, build, writes=True) | ranges
     elif samples is not None:
         clipped = [layer.activation for layer in layers] if method != "minmax" else []
-        calibration = measure(model, samples, build, tensors=clipped, layers=layers)
+        parts = [name for step in steps if step.op in JOINS for name in step.inputs]
+        calibration = measure(model, samples, build, tensors=clipped + parts, layers=layers)
     elif options.made_up_range is not None:
         _log.warning("INT8 ranges are made up, so this engine's outputs are wrong: it is fit for timing alone.")
         ranges = {layer.activation: options.made_up_range for layer in layers} | ranges
@@ -84,6 +99,12 @@ def examine(model: onnx_ir.Model, options: BuildOptions, build: Builder) -> Find
         )
     if layers and calibration is None and not any(name in facts for name in ranges):
         raise OptionError("the calibration cache names no tensor of this model. Delete it to calibrate again.")
+    mixed = mixed_tensors(steps, (calibration.ranges(method) if calibration else {}) | ranges)
+    for layer in [layer for layer in layers if layer.activation in mixed and layers[layer] == UINT8]:
+        if not precision_pin(layer.node):
+            del layers[layer]
+            reason = "'%s' stays in floating point: '%s' joins tensors of very different ranges in its input."
+            _log.info(reason, node_name(layer.node), mixed[layer.activation])
     if not layers:
         _log.warning("No layer of this model gains from 8 bits, so it stays in floating point.")
     groups = group_layers(layers, facts, ranges=ranges, calibration=calibration, method=method)
@@ -116,22 +137,50 @@ def _given_ranges(options: BuildOptions, facts: Mapping[str, Facts]) -> dict[str
     return ranges
 
 
-def _cached_ranges(path: Path, model: onnx_ir.Model, options: BuildOptions, build: Builder) -> dict[str, float]:
-    """The ranges in a cache, which is written first if need be. So a later build from it gives the same engine."""
-    if not path.exists() and options.calibration is not None:
-        method = options.calibration_method or "percentile"
-        save_atomically(path, [format_cache(calibrate_ranges(model, options.calibration, method, build), method)])
+def cached_ranges(
+    path: Path, model: onnx_ir.Model, options: BuildOptions, build: Builder, *, writes: bool
+) -> dict[str, float]:
+    """The ranges in a cache, unless they do not fit the samples that are given with it.
+
+    If it `writes`, a missing cache is made from the samples first, so that a later build gives the same engine.
+    """
+    samples, method = options.calibration, options.calibration_method or "percentile"
+    if samples is not None and not path.exists():
+        cache = format_cache(calibrate_ranges(model, samples, method, build), method)
+        if writes:
+            save_atomically(path, [cache])
+        return parse_cache(cache)
     try:
-        return parse_cache(path.read_bytes())
+        cached = parse_cache(path.read_bytes(), f" '{path}'")
     except OSError as error:
         raise OptionError(
-            f"cannot read the calibration cache '{path}': {error.strerror}. Pass samples too, to have it written."
+            f"cannot read the calibration cache '{path}': {error.strerror}. Check the path, or pass samples too."
         ) from None
+    try:
+        found = None if samples is None else _measure_all(model, samples, build)
+    except NoSamples:
+        found = None  # Scripts name their samples on machines that have only the cache.
+    if found is None or not (misfit := _misfit(cached, found, method)):
+        return cached
+    _log.warning(
+        "The calibration cache '%s' does not fit the samples: %s. The samples are used, and the file is left as it "
+        "is. Delete it to have it written again.",
+        *(path, misfit),
+    )
+    return found.ranges(method)
 
 
-def with_standard_opset(model: onnx_ir.Model, options: BuildOptions) -> onnx_ir.Model:
+def _misfit(cached: Mapping[str, float], found: Calibration, method: str) -> str | None:
+    known = {name: histogram for name, histogram in found.histograms.items() if name in cached}
+    for name, histogram in known.items():
+        if histogram.error(cached[name]) > max(_FITTING_ERROR, 2 * histogram.error(histogram.threshold(method))):
+            return f"it gives '{name}' a range of {cached[name]:.3g}, and they reach {histogram.peak:.3g}"
+    return None if known else "it names no tensor of this model"
+
+
+def _with_standard_opset(model: onnx_ir.Model, options: BuildOptions) -> onnx_ir.Model:
     """The model in an opset that has per-channel Q/DQ, so that other tools can read it once it is quantised."""
-    opset = OPSETS[FLOAT8 if "fp8" in (options.precision, *map(precision_pin, model.graph)) else UINT8]
+    opset = OPSETS[FLOAT8 if "fp8" in (options.precision, *map(precision_pin, model.graph.all_nodes())) else UINT8]
     if model.opset_imports.get("", opset) >= opset:
         return model
     try:
@@ -143,8 +192,8 @@ def with_standard_opset(model: onnx_ir.Model, options: BuildOptions) -> onnx_ir.
         ) from None
     proto.ir_version = max(proto.ir_version, onnx.helper.find_min_ir_version_for(proto.opset_import, True))
     converted = onnx_ir.from_proto(proto)
-    tags = {node_name(node): node.metadata_props for node in model.graph}
-    for node in converted.graph:
+    tags = {node_name(node): node.metadata_props for node in model.graph.all_nodes()}
+    for node in converted.graph.all_nodes():
         node.metadata_props.update(tags.get(node_name(node), {}))
     return converted
 

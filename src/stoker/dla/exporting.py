@@ -14,7 +14,7 @@ from stoker.dla.network import GPU
 from stoker.dla.planning import Plan
 from stoker.dla.report import NOTICE, to_json, to_text
 from stoker.dla.rewrites.older_opsets import defined_in
-from stoker.dla.scales import conformed
+from stoker.dla.scales import kept_in_fp16
 from stoker.dla.writing import in_opset, to_model
 from stoker.errors import OptionError, UnsupportedError
 from stoker.files.overwriting import OutputFolder
@@ -64,15 +64,17 @@ def export(plan: Plan, directory: str | Path, ranges: Mapping[str, float] | None
 
     INT8 needs `ranges`, the largest magnitude of tensors by name, unless the model had Q/DQ nodes.
     """
-    ranges = {**plan.partition.network.ranges, **(ranges or {})}
-    if plan.target.precision == "int8" and not ranges:
+    if plan.target.precision == "int8" and ranges:
+        plan = plan.with_ranges({**plan.partition.network.ranges, **ranges})
+    if plan.target.precision == "int8" and plan.scales is None:
         raise OptionError(
             "an INT8 export needs scales. Give samples with --calibration FOLDER, or a model with Q/DQ nodes."
         )
     folder = export_folder(directory, plan.target.precision, plan.sources)
     model, devices = _exported(plan)
     inputs = {tensor.name: tensor.sizes for tensor in plan.partition.network.inputs}
-    document = to_json(plan) | {"exported_inputs": inputs, "exported_devices": devices}
+    halves = [x.name for x in plan.partition.network.layers if plan.scales and kept_in_fp16(x, plan.scales)]
+    document = to_json(plan) | {"exported_inputs": inputs, "exported_devices": devices, "exported_fp16": halves}
     contents = {
         MODEL_FILE: model.SerializeToString(),
         "plan.json": f"{json.dumps(document, indent=2)}\n".encode(),
@@ -80,8 +82,8 @@ def export(plan: Plan, directory: str | Path, ranges: Mapping[str, float] | None
         "trtexec.sh": _trtexec_script(plan).encode(),
         _SCRIPT_FILE: resources.files("stoker.dla").joinpath(f"{_SCRIPT_FILE}.in").read_bytes(),
     }
-    if plan.target.precision == "int8":
-        contents[_CACHE_FILE] = format_cache(conformed(plan.partition, ranges))
+    if plan.scales is not None:
+        contents[_CACHE_FILE] = format_cache(plan.scales.ranges)
     return folder.write(contents)
 
 

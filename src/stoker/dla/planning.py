@@ -10,7 +10,7 @@ from stoker.dla.eligibility import Target, own_violation
 from stoker.dla.network import DLA, GPU, Layer
 from stoker.dla.partition import Fallback, Partition, partition
 from stoker.dla.rewrites import Repair, improve
-from stoker.dla.scales import without_quantization
+from stoker.dla.scales import Scales, conformed, without_quantization
 from stoker.dla.source import SourceNode, read_network
 from stoker.onnx.reading import ModelSource, model_files, read_model
 
@@ -37,10 +37,16 @@ class Plan:
     rewriting: bool
     sources: tuple[Path, ...] = ()
     """The model's files, which an export must not overwrite."""
+    scales: Scales | None = None
+    """For INT8, once the ranges of tensors are known."""
 
     @property
     def target(self) -> Target:
         return self.partition.target
+
+    def with_ranges(self, ranges: Mapping[str, float]) -> "Plan":
+        """The plan for these largest magnitudes of tensors, which decide the layers that must run in FP16."""
+        return replace(self, scales=conformed(self.partition, ranges))
 
 
 def plan(
@@ -69,7 +75,8 @@ def plan(
         placed, repairs = improve(network, chosen, default_device)
     else:
         placed, repairs = partition(network, chosen, mind_cost=False, default_device=default_device), []
-    return Plan(_placements(nodes, placed, repairs), placed, rewrite, tuple(model_files(source)))
+    made = Plan(_placements(nodes, placed, repairs), placed, rewrite, tuple(model_files(source)))
+    return made.with_ranges(network.ranges) if network.ranges else made
 
 
 def _placements(nodes: Sequence[SourceNode], placed: Partition, repairs: Sequence[Repair]) -> tuple[Placement, ...]:

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from stoker.dla.cost import KERNEL_LAUNCH_SECONDS, SUBMISSION_SECONDS, arithmetic, dla_seconds, gpu_seconds
@@ -9,6 +10,7 @@ from stoker.dla.network import DLA, GPU, Tensor
 from stoker.dla.partition import Subgraph
 from stoker.dla.planning import Placement, Plan
 from stoker.dla.rules import GLOBAL_DRAM_BYTES, LOCAL_DRAM_BYTES, MANAGED_SRAM_BYTES
+from stoker.dla.scales import kept_in_fp16, runs_in_int8
 
 NOTICE = (
     "Predicted from TensorRT's published rules. Nothing was run on a DLA, and the DLA's compiler may still refuse "
@@ -22,7 +24,7 @@ _NAMES_SHOWN = 4
 
 
 def to_json(plan: Plan) -> dict[str, Any]:
-    placed, board = plan.partition, plan.target.board
+    placed, board, precisions = plan.partition, plan.target.board, _precisions(plan)
     return {
         "warnings": list(_warnings(plan)),
         "notice": NOTICE,
@@ -35,9 +37,22 @@ def to_json(plan: Plan) -> dict[str, Any]:
         "pools": {"managed_sram": MANAGED_SRAM_BYTES, "local_dram": LOCAL_DRAM_BYTES, "global_dram": GLOBAL_DRAM_BYTES},
         "arithmetic_on_dla": _share_on_dla(plan),
         "estimate": _estimate(plan),
-        "layers": [_layer(placement) for placement in plan.layers],
+        "layers": [_layer(placement) | precisions.get(placement.name, {}) for placement in plan.layers],
         "added_gpu_layers": [layer.name for layer in placed.fallbacks if layer.adapter],
     }
+
+
+def _precisions(plan: Plan) -> dict[str, dict[str, str]]:
+    """Once an INT8 plan has scales: what each node runs in, and why if that is for the sake of accuracy."""
+    found: dict[str, dict[str, str]] = {}
+    if plan.scales is not None:
+        for layer in plan.partition.network.layers:
+            entry = found.setdefault(layer.source, {"precision": "int8"})
+            if not runs_in_int8(layer, plan.scales.ranges):
+                entry["precision"] = "fp16"
+            if reason := kept_in_fp16(layer, plan.scales):
+                entry["kept_in_fp16"] = reason
+    return found
 
 
 def _warnings(plan: Plan) -> Iterator[str]:
@@ -98,7 +113,9 @@ def _estimate(plan: Plan) -> dict[str, Any] | None:
     placed, target = plan.partition, plan.target
     if not all(tensor.static for tensor in placed.network.inputs):
         return None
-    planned = placed.burden + sum(dla_seconds(layer, target) for group in placed.subgraphs for layer in group.layers)
+    planned, halves = placed.burden, replace(target, precision="fp16")
+    for layer in (layer for group in placed.subgraphs for layer in group.layers):
+        planned += dla_seconds(layer, halves if plan.scales and not runs_in_int8(layer, plan.scales.ranges) else target)
     gpu_only = sum(gpu_seconds(layer, target) for layer in placed.network.layers if not layer.adapter)
     return {
         "basis": _ESTIMATE_BASIS,
@@ -133,6 +150,7 @@ def to_text(plan: Plan, *, verbose: bool = False) -> str:
         document["warnings"],
         summary,
         list(_causes(document, verbose)),
+        list(_halves(document, verbose)),
         list(_rewrites(plan, verbose)),
         list(_subgraphs(document)),
         list(_times(document)),
@@ -160,6 +178,18 @@ def _causes(document: dict[str, Any], verbose: bool) -> Iterator[str]:
         yield f"  {len(followers)} layer(s) that only follow others there: {_some(followers, verbose)}{hint}"
     if added := document["added_gpu_layers"]:
         yield f"  {len(added)} layer(s) added at the edges of rewritten sections: {_some(added, verbose)}"
+
+
+def _halves(document: dict[str, Any], verbose: bool) -> Iterator[str]:
+    kept = defaultdict(list)
+    for layer in document["layers"]:
+        if "kept_in_fp16" in layer:
+            kept[layer["kept_in_fp16"]].append(f"{layer['name']} ({layer['op']})")
+    if kept:
+        yield "Kept in FP16"
+    for reason, names in kept.items():
+        yield f"  {_some(names, verbose)}"
+        yield f"    Why: {reason}"
 
 
 def _rewrites(plan: Plan, verbose: bool) -> Iterator[str]:

@@ -1,12 +1,13 @@
 """INT8 on the DLA: one symmetric range for each tensor, and the rules that tie ranges together."""
 
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from stoker.dla.network import DLA, RESHAPES, Layer, Network, Tensor, live_layers
 from stoker.dla.partition import Partition
+from stoker.quantize.joins import JOINS, MOST_RATIO, SUMS, Step, mixed_tensors
 
 STEPS = 127
 FUSED = float(STEPS)
@@ -14,7 +15,15 @@ FUSED = float(STEPS)
 
 _CARRIERS = RESHAPES | {"Pad", "Transpose", "MaxPool", "AveragePool", "Relu", "Slice", "Split", "Resize", "Identity"}
 _POOLS = frozenset({"MaxPool", "AveragePool", "GlobalMaxPool"})
-_ELEMENTWISE = frozenset({"Add", "Sum", "Sub", "Mul", "Max", "Min"})
+_ELEMENTWISE = SUMS | {"Mul"}
+_PRODUCTS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum", "LSTM", "GRU", "RNN"})
+
+
+@dataclass(frozen=True)
+class Scales:
+    ranges: Mapping[str, float]
+    withheld: Mapping[str, str]
+    """The tensors that get no scale, so that the layers around them run in FP16, each with the reason."""
 
 
 def _range_of(quantize: Layer, dequantize: Layer) -> float | None:
@@ -66,34 +75,106 @@ def _floats(tensors: tuple[Tensor, ...]) -> list[str]:
 
 def _carried(network: Network, given: Mapping[str, float]) -> dict[str, float]:
     """Ranges for the tensors that have none, from their neighbours across layers that do not compute."""
-    ranges = dict(given)
+    ranges, final = dict(given), _final_layers(network)
     for layer in (*network.layers, *reversed(network.layers), *network.layers):
         inputs, outputs = _floats(layer.variables), _floats(layer.outputs)
+        known = [ranges[name] for name in inputs + outputs if name in ranges]
         if layer.op in ("Sigmoid", "Tanh"):
             ranges.setdefault(layer.y.name, 1.0)
-        elif layer.op in _CARRIERS | {"Concat", "Clip", "LeakyRelu"}:
-            known = [ranges[name] for name in inputs + outputs if name in ranges]
-            ranges.update({name: max(known) for name in inputs + outputs if known and name not in ranges})
+        elif layer.op == "Concat" and set(inputs) - ranges.keys() and (layer in final or layer.y.name not in ranges):
+            # One part's range says nothing of another's, and in an output the parts are often of different kinds.
+            ranges.pop(layer.y.name, None)
+        elif known and layer.op in _CARRIERS | {"Concat", "Clip", "LeakyRelu"}:
+            ranges.update({name: max(known) for name in inputs + outputs if name not in ranges})
     return ranges
 
 
-def conformed(placed: Partition, given: Mapping[str, float]) -> dict[str, float]:
-    """The ranges that the DLA accepts: a pool, a concatenation and an element-wise layer each use one, the largest."""
-    network = placed.network
-    ranges = _carried(network, given)
-    on_dla = [layer for layer in network.layers if placed.device(layer) == DLA]
-    ties = [_floats(x.variables + x.outputs) for x in on_dla if x.op in _POOLS | {"Concat"}]
-    ties += [_floats(x.variables) for x in on_dla if x.op in _ELEMENTWISE]
-    ties = [[name for name in tie if name in ranges] for tie in ties]
+def _sums_channels(layer: Layer) -> bool:
+    """A depthwise convolution does not, nor one that a rewrite wrote to move data."""
+    weights = layer.constant(1) if layer.op == "Conv" else None
+    if weights is None:
+        return layer.op in _PRODUCTS
+    return np.count_nonzero(weights.reshape(*weights.shape[:2], -1).any(2)) > len(weights)
+
+
+def _final_layers(network: Network) -> set[Layer]:
+    """Those whose channels reach an output one by one."""
+    reaching, found = set(network.outputs), set()
+    for layer in reversed(network.layers):
+        if not reaching.isdisjoint(layer.outputs):
+            found.add(layer)
+            reaching.update(() if _sums_channels(layer) else layer.variables)
+    return found
+
+
+def _gains(layer: Layer) -> list[float]:
+    """By how much a layer scales each channel of its result."""
+    constants = [x.constant for x in layer.operands if x.constant is not None and x.dtype.kind == "f"]
+    if layer.op == "Conv" and (weights := layer.constant(1)) is not None:
+        return [float(np.linalg.norm(each)) for each in weights]
+    if layer.op in ("Mul", "Div") and constants:
+        return [float(gain) for gain in np.unique(np.abs(constants[0]))]
+    return []
+
+
+def _mixed(network: Network, ranges: Mapping[str, float]) -> dict[str, str]:
+    final, steps, peaks = _final_layers(network), [], dict(ranges)
+    for layer in network.layers:
+        is_final = layer in final and not _sums_channels(layer)
+        parts = layer.operands if is_final and layer.op in JOINS else layer.variables
+        peaks |= {x.name: float(np.abs(x.constant).max(initial=0)) for x in parts if x.constant is not None}
+        # A last convolution may give boxes and scores at once, but what is mixed in its input ends there.
+        inputs = [] if _sums_channels(layer) else _floats(parts)
+        gains = _gains(layer) if layer in final else []
+        op = "Identity" if layer.op == "Conv" and inputs else layer.op
+        steps.append(Step(layer.source, op, inputs, _floats(layer.outputs), layer in final, gains))
+    return mixed_tensors(steps, peaks)
+
+
+def _tied(layers: Iterable[Layer], given: Mapping[str, float]) -> dict[str, float]:
+    """In INT8 a pool, a concatenation and the operands of an element-wise layer each use one range, the largest."""
+    ranges, ties = dict(given), []
+    for layer in layers:
+        if layer.op in _POOLS | _ELEMENTWISE | {"Concat"} and runs_in_int8(layer, ranges):
+            ties.append(_floats(layer.variables if layer.op in _ELEMENTWISE else layer.variables + layer.outputs))
     while uneven := [tie for tie in ties if len({ranges[name] for name in tie}) > 1]:
         for tie in uneven:
             ranges.update(dict.fromkeys(tie, max(ranges[name] for name in tie)))
-    for layer in on_dla:
-        if layer.op == "Conv" and [after.op for after in network.after(layer)] == ["Add"]:
-            ranges.setdefault(layer.y.name, FUSED)
+    return ranges
+
+
+def conformed(placed: Partition, given: Mapping[str, float]) -> Scales:
+    """The ranges that the DLA accepts, without those that would leave a tensor or a part of one only a few steps."""
+    network = placed.network
+    on_dla = [layer for layer in network.layers if placed.device(layer) == DLA]
+    fusing = [x for x in on_dla if x.op == "Conv" and [after.op for after in network.after(x)] == ["Add"]]
+    unscaled = {layer.y.name for layer in fusing if given.get(layer.y.name) == FUSED}
+    own = _carried(network, {name: peak for name, peak in given.items() if name not in unscaled})
+    withheld = {
+        name: f"'{join}' joins values of very different ranges, and one scale would wipe out the small ones"
+        for name, join in _mixed(network, own).items()
+    }
+    # What is only added to something larger loses no more than the sum does.
+    exposed = {name for layer in network.layers if layer.op not in SUMS for name in _floats(layer.variables)}
+    exposed.update(tensor.name for tensor in network.outputs)
+    while True:
+        ranges = _tied(on_dla, {name: peak for name, peak in own.items() if name not in withheld})
+        crushed = [name for name, peak in ranges.items() if name in exposed and 0 < MOST_RATIO * own[name] < peak]
+        if not crushed:
+            break
+        withheld |= {name: f"'{name}' would have to share the scale of a far larger tensor" for name in crushed}
+    for layer in fusing:
+        fused = {layer.y.name: FUSED}
+        if layer.y.name not in own and runs_in_int8(network.after(layer)[0], ranges | fused):
+            ranges |= fused
     names = _floats((*network.inputs, *(tensor for layer in network.layers for tensor in layer.outputs)))
     # A tensor that was all zeros still needs a scale to divide by.
-    return {name: ranges[name] or 1.0 for name in names if name in ranges}
+    return Scales({name: ranges[name] or 1.0 for name in names if name in ranges}, withheld)
+
+
+def kept_in_fp16(layer: Layer, scales: Scales) -> str | None:
+    """Why a layer is kept out of INT8 for the sake of accuracy, if it is."""
+    return next((scales.withheld[x.name] for x in layer.outputs + layer.variables if x.name in scales.withheld), None)
 
 
 def runs_in_int8(layer: Layer, ranges: Mapping[str, float]) -> bool:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -11,8 +10,9 @@ import numpy as np
 import onnx_ir
 
 from stoker.errors import ModelError
-from stoker.ir.dtypes import FLOAT32, FLOATS
+from stoker.ir.dtypes import FLOAT32, FLOATS, Array
 from stoker.quantize.layers import Layer
+from stoker.quantize.nesting import tapped
 from stoker.quantize.samples import Samples, read_samples
 from stoker.quantize.statistics import Channels, Histogram
 from stoker.runtime import Engine, InputError, RunError
@@ -43,46 +43,38 @@ class Calibration:
                 self.peaks[name] = max(self.peaks.get(name, 0), peak if peak <= _LARGEST else _LARGEST)
 
 
-@contextlib.contextmanager
-def _also_giving(model: onnx_ir.Model, names: Iterable[str]) -> Iterator[None]:
-    """For a while, make these tensors outputs too."""
-    outputs = model.graph.outputs
-    wanted, count = set(names) - {value.name for value in outputs}, len(outputs)
-    outputs.extend([value for node in model.graph for value in node.outputs if value.name in wanted])
-    try:
-        yield
-    finally:
-        while len(outputs) > count:
-            outputs.pop()
-
-
 def measure(
     model: onnx_ir.Model, samples: Samples, build: Builder, *, tensors: Iterable[str] = (), layers: Iterable[Layer] = ()
 ) -> Calibration:
-    """Stream the samples once. Each of `tensors` gets a histogram, and each layer's input its channels' statistics."""
-    found = Calibration()
-    found.channels = {(x.activation, x.channel_axis): Channels(x.channel_axis, x.channels) for x in layers}
-    found.histograms = {name: Histogram() for name in tensors}
-    with _also_giving(model, [*found.histograms, *(name for name, _ in found.channels)]):
-        engine = build(model)
-    for label, sample in read_samples(samples, engine.inputs):
-        try:
-            arrays = {**sample, **engine.run(sample, observer=found.note_peaks)}
-        except (InputError, RunError) as error:
-            raise type(error)(f"{label} does not fit the model: {error}") from None
-        _add(found, arrays, label)
-    return found
+    """Stream the samples once. Each of `tensors` gets a histogram, and each layer's input its channels' statistics.
 
+    A tensor in a branch that no sample takes gets neither.
+    """
+    found, histograms = Calibration(), {name: Histogram() for name in tensors}
+    channels: dict[str, dict[int, Channels]] = {name: {} for name in histograms}
+    for layer in layers:
+        channels.setdefault(layer.activation, {})[layer.channel_axis] = Channels(layer.channel_axis, layer.channels)
 
-def _add(found: Calibration, arrays: Mapping[str, np.ndarray], label: str) -> None:
-    found.count += 1
-    for (name, _), channels in found.channels.items():
-        if not np.isfinite(arrays[name]).all():
+    def note(name: str, array: Array) -> None:
+        is_finite = np.isfinite(array)
+        if channels[name] and not is_finite.all():
             raise ModelError(
                 f"on {label} the tensor '{name}' holds NaN or an infinite value, even in float32.\n"
                 "  Remove the sample, or check its preprocessing."
             )
-        channels.add(arrays[name])
-    for name, histogram in found.histograms.items():
-        is_finite = np.isfinite(arrays[name])
-        histogram.add(arrays[name] if is_finite.all() else arrays[name][is_finite])
+        for axis, each in channels[name].items():
+            found.channels.setdefault((name, axis), each).add(array)
+        if name in histograms:
+            found.histograms.setdefault(name, histograms[name]).add(array if is_finite.all() else array[is_finite])
+
+    with tapped(model, channels, note) as giving:
+        engine = build(giving)
+        for label, sample in read_samples(samples, engine.inputs):
+            try:
+                arrays = {**sample, **engine.run(sample, observer=found.note_peaks)}
+            except (InputError, RunError) as error:
+                raise type(error)(f"{label} does not fit the model: {error}") from None
+            found.count += 1
+            for name in filter(arrays.__contains__, channels):
+                note(name, arrays[name])
+    return found

@@ -27,11 +27,11 @@ def group_layers(
     method: str,
 ) -> list[Group]:
     """A range that the user gave comes before the samples. A layer with neither stays in floating point."""
-    sharing: defaultdict[tuple[str, int, DType], list[Layer]] = defaultdict(list)
+    sharing: defaultdict[tuple[str, int, DType, object], list[Layer]] = defaultdict(list)
     for layer, dtype in layers.items():
-        sharing[layer.activation, layer.channel_axis, dtype].append(layer)
+        sharing[layer.activation, layer.channel_axis, dtype, layer.node.graph].append(layer)
     groups, left_out = [], []
-    for (name, axis, dtype), members in sharing.items():
+    for (name, axis, dtype, _), members in sharing.items():
         if name in ranges:
             activation = members[0].node.inputs[0]
             low = 0 if activation is not None and is_never_negative(activation, facts) else -ranges[name]

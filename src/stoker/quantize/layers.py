@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir
 
 from stoker.ir.dtypes import FLOAT32, Array
+from stoker.onnx.definitions import node_name
 from stoker.onnx.trial import Facts
+from stoker.quantize.joins import Step
 
 _LEAST_DEPTH, _LEAST_STEM_DEPTH = 16, 128
 _MOST_STEM_CHANNELS = 4
@@ -63,7 +65,7 @@ class Layer:
 
 
 def find_layers(model: onnx_ir.Model, facts: Mapping[str, Facts]) -> list[Layer]:
-    return [layer for node in model.graph if (layer := _layer_at(node, facts)) is not None]
+    return [layer for node in model.graph.all_nodes() if (layer := _layer_at(node, facts)) is not None]
 
 
 def _layer_at(node: onnx_ir.Node, facts: Mapping[str, Facts]) -> Layer | None:
@@ -84,8 +86,21 @@ def _layer_at(node: onnx_ir.Node, facts: Mapping[str, Facts]) -> Layer | None:
     return Layer(node, names[0], len(x.shape), w.constant, rest[0].constant if rest else None)
 
 
+def activations(values: Iterable[onnx_ir.Value | None], facts: Mapping[str, Facts]) -> list[str]:
+    """The names of those that hold float32 numbers which are known only at run time."""
+    names = (value.name or "" for value in values if value is not None and value.name in facts)
+    return [name for name in names if facts[name].dtype == FLOAT32 and facts[name].constant is None]
+
+
+def steps_of(model: onnx_ir.Model, facts: Mapping[str, Facts]) -> list[Step]:
+    return [
+        Step(node_name(node), node.op_type, activations(node.inputs, facts), activations(node.outputs, facts))
+        for node in model.graph.all_nodes()
+    ]
+
+
 def has_quantized_nodes(model: onnx_ir.Model) -> bool:
-    nodes = onnx_ir.traversal.RecursiveGraphIterator(model.graph)
+    nodes = model.graph.all_nodes()
     return any(
         node.op_type.startswith("QLinear") or node.op_type.endswith(("uantizeLinear", "Integer")) for node in nodes
     )

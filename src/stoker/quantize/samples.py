@@ -21,6 +21,10 @@ Samples: TypeAlias = Iterable[Mapping[str, Any]] | Mapping[str, Any] | str | os.
 _FORM = "Each sample is a dictionary of arrays by input name; in a folder, an .npz file, or a picture or .npy file."
 
 
+class NoSamples(OptionError):
+    """Their folder is missing, or their source is empty."""
+
+
 def read_samples(
     given: Samples, inputs: Sequence[TensorInfo], kind: str = "calibration sample"
 ) -> Iterator[tuple[str, Sample]]:
@@ -38,15 +42,21 @@ def read_samples(
         is_empty = False
         yield label, _checked(label, sample, inputs)
     if is_empty:
-        raise OptionError(f"no samples were given: the source of {kind}s is empty, or was used up.\n  {_FORM}")
+        raise NoSamples(f"no samples were given: the source of {kind}s is empty, or was used up.\n  {_FORM}")
 
 
 def _from_files(folder: SampleFolder, inputs: Sequence[TensorInfo], kind: str) -> Iterator[tuple[str, Sample]]:
     path = folder.path.expanduser()
     if not path.exists():
-        raise OptionError(f"the folder of samples '{path}' does not exist. Check the path.")
+        raise NoSamples(f"the folder of samples '{path}' does not exist. Check the path.")
     for number, file in enumerate(sample_files(path) if path.is_dir() else [path]):
-        yield f"{kind} '{file}'", read_inputs(file, inputs, folder.fitting, quiet=number > 0)
+        try:
+            sample = read_inputs(file, inputs, folder.fitting, quiet=number > 0)
+        except InputError as error:
+            if str(file) in str(error):
+                raise
+            raise type(error)(f"{kind} '{file}' does not fit the model: {error}") from None
+        yield f"{kind} '{file}'", sample
 
 
 def _checked(label: str, sample: Any, inputs: Sequence[TensorInfo]) -> Sample:

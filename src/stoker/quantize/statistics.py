@@ -49,6 +49,12 @@ class Histogram:
             end = min(range(_BINS, _LEVELS - 1, -8), key=self._divergence)
         return min(self.peak, end * self._limit / _BINS)
 
+    def error(self, threshold: float) -> float:
+        """The relative L2 error of clipping at a magnitude and rounding to `_LEVELS` levels below it."""
+        centres = (np.arange(_BINS) + 0.5) * self._limit / _BINS
+        errors = np.where(centres > threshold, centres - threshold, np.minimum(centres, threshold / _LEVELS / 12**0.5))
+        return math.sqrt(self._counts @ errors**2 / max(self._counts @ centres**2, 1e-300))
+
     def _divergence(self, end: int) -> float:
         """The information lost by clipping at a bin and keeping only `_LEVELS` levels below it."""
         kept = self._counts[:end]

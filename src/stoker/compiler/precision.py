@@ -41,7 +41,7 @@ def reference_builder(options: BuildOptions, compile_graph: Compile) -> Builder:
             for node in onnx_ir.traversal.RecursiveGraphIterator(model.graph):
                 node.metadata_props.clear()
         file = compile_graph(model, plain, processors_for(plain))
-        return runtime.load(file, Settings("cpu", options.threads), warm_up=False)
+        return runtime.load(file, Settings("cpu", options.threads, repeats_draws=True), warm_up=False)
 
     return build
 
@@ -73,7 +73,7 @@ def compile_in_precision(
 
         def build_mix(mix: Mix, options: BuildOptions) -> Engine:
             file = compile_mix(mix, dataclasses.replace(options, save_quantized=None, dump_kernels=None))
-            return runtime.load(file, Settings(options.numbered_device, options.threads))
+            return runtime.load(file, Settings(options.numbered_device, options.threads, repeats_draws=True))
 
         floats = _floating_precisions(processors[0])
         mix, record = choose_mix(model, options, floats=floats, build_reference=reference, build_mix=build_mix)

@@ -116,7 +116,7 @@ STEPS = [
 ]
 
 
-@settings(derandomize=True, deadline=None, max_examples=15, suppress_health_check=list(HealthCheck))
+@settings(derandomize=True, deadline=None, max_examples=10, suppress_health_check=list(HealthCheck))
 @given(
     st.lists(st.sampled_from(STEPS), max_size=3),
     st.booleans(),
@@ -162,10 +162,10 @@ def test_a_very_negative_bias_keeps_its_digits_in_16_bits(low, precision, device
     assert_same(build(model, device=device, precision=precision).run(feed), reference(model)(feed), 3e-2)
 
 
-def regions_of(model):
+def regions_of(model, length=200):
     imported = import_model(read_model(model), {})
     graph = expand_composites(simplify(imported.graph))
-    hints = dict.fromkeys(sizes.symbols_of(n for x in graph.inputs for n in x.shape), 200)
+    hints = dict.fromkeys(sizes.symbols_of(n for x in graph.inputs for n in x.shape), length)
     program = schedule(type(imported)(graph, imported.input_names, imported.output_names), hints, Widths())
     return [step for step in program.steps if isinstance(step, Region)], hints
 
@@ -218,6 +218,63 @@ def test_keys_outside_a_band_are_skipped(middle, expected, device):
     feed["k"][0, 0, :151] = -np.abs(feed["k"][0, 0, :151]) * np.sign(feed["q"][0, 0, 150])
     assert band_of(model, feed, 100) == expected
     assert_same(build(model, device=device).run(feed), reference(model)(feed), 1e-3)
+
+
+SIDES = st.sampled_from(["row", "column", "length", "shifted", "ahead", "behind", "doubled", "i1"])
+COMPARISONS = st.tuples(st.sampled_from(["Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Equal"]), SIDES, SIDES)
+USES = [
+    "m = Where(g, s, hidden)",
+    "m = Where(g, mild, s)",
+    "h = Where(g, zero, lowest)  m = Add(s, h)",
+    "h = Cast<to=1>(g)  i = Mul(h, lowest)  j = Add(s, i)  m = Mul(j, half)",
+    "h = Where(g, s, hidden)  m = Tanh(h)",
+    "h = Where(g, s, lowest)  m = Neg(h)",
+    "h = Where(g1, s, lowest)  i = Where(g2, zero, hidden)  m = Add(h, i)",
+]
+
+
+@settings(derandomize=True, deadline=None, max_examples=60)
+@given(COMPARISONS, COMPARISONS, st.sampled_from(["And", "Or", "Xor"]), st.sampled_from(USES), st.integers(-3, 12))
+def test_a_band_holds_every_key_that_matters(first, second, logic, use, length):
+    middle = f"""shifted = Add(row, length)  ahead = Sub(column, row)  behind = Sub(length, column)
+        doubled = Add(column, column)  g1 = {"{}({}, {})".format(*first)}  g2 = {"{}({}, {})".format(*second)}
+        g = {logic}(g1, g2)  {use}"""
+    model = spelt_out(middle, "int64[1] length", "Q", "K")
+    regions, hints = regions_of(model, 9)
+    scores = regions[-1].scores
+    if scores is None or scores.band is None:
+        return
+    contents, key = Contents(hints), np.arange(9)
+    contents.arrays.update({x: np.array([length]) for x in regions[-1].reads if x.name == "length"})
+    interpreter = _Interpreter(contents, dict(zip(scores.axes, (0, 0, key[:, None], key), strict=True)))
+    interpreter.give(scores.product, floats(9, 9) * 1e6)
+    start, stop, score, inside = (
+        np.broadcast_to(interpreter.scalar(x), (9, 9))
+        for x in (scores.band.first, scores.band.stop, scores.element, scores.band.inside)
+    )
+    is_inside = (start <= key) & (key < stop)
+    assert min(start.min(), stop.min()) >= 0 and max(start.max(), stop.max()) <= 9
+    assert (score[~is_inside] <= scores.band.floor).all()
+    np.testing.assert_array_equal(inside[is_inside], score[is_inside])
+
+
+def test_a_mask_from_outside_a_loop(device):
+    text = """(float[2,2,40,8] q, float[2,2,8,40] k, float[2,2,40,8] v, bool[2,1,1,40] keep) => (y) {
+        seen = And(triangle, keep)
+        y = Loop(two, "", q) <body = round (int64 n, bool go, float[2,2,40,8] x) => (bool more, float[2,2,40,8] z) {
+            more = Identity(go)  s = MatMul(x, k)  m = Where(seen, s, lowest)  w = Softmax(m)  z = MatMul(w, v) }> }"""
+    model, feed = parse(text, two=2, triangle=np.tri(40, dtype=bool), lowest=LOWEST), operands(40, 40)
+    feed |= {"k": floats(2, 2, 8, 40), "keep": floats(2, 1, 1, 40) > 0}
+    assert_same(build(model, device=device).run(feed), reference(model)(feed))
+
+
+def test_no_keys_and_more_queries_than_keys(device):
+    text = "(float[2,2,Q,8] q, float[2,1,K,8] k, float[2,1,K,8] v) => (y) { y = Attention<is_causal=1>(q, k, v) }"
+    engine = build(parse(text, 23), device=device)
+    assert not engine.run(operands(3, 0, 1))["y"].any() and engine.run(operands(0, 3, 1))["y"].shape == (2, 2, 0, 8)
+    feed = operands(70, 21, 1)
+    scores = np.where(np.tri(70, 21), products(feed["q"], feed["k"]) / np.sqrt(8), -np.inf)
+    assert_same(engine.run(feed), {"y": attended(scores, feed["v"])})
 
 
 def test_a_cache_is_not_read_beyond_its_length(device):

@@ -2,9 +2,11 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from stoker.ir import shaping, sizes
+from stoker.ir.dtypes import BOOL
 from stoker.ir.primitives import Attention, ScoreMod
 from stoker.ir.sizes import Symbol
-from stoker.ir.trace import emit
+from stoker.ir.trace import constant, emit
 from tests.support.templates import SHAPES, Problem
 
 F32 = np.float32
@@ -22,6 +24,18 @@ def attention(depth, width, bias=None, *, zero_masked_rows=False, dtype=F32, mac
 def test_any_lengths(depth, width, bias, machine):
     lengths = [(1, 1), (1, 50), (7, 16), (61, 33)]
     attention(depth, width, bias, machine=machine).check(*({Q: queries, K: keys} for queries, keys in lengths))
+
+
+@pytest.mark.parametrize("machine", SHAPES.values(), ids=SHAPES)
+@pytest.mark.parametrize(("dtype", "fill", "tolerance"), [(F32, -1e4, 1e-5), (ml_dtypes.bfloat16, -np.inf, 8e-3)])
+def test_a_window_over_grouped_heads(dtype, fill, tolerance, machine):
+    def windowed(q, k, v):
+        window = shaping.indexed((1, 1, Q.size, K.size), lambda *at: sizes.in_range(at[2] - at[3], 37), BOOL)
+        return emit(Attention(0.3, True, (ScoreMod("where", 1),)), q, k, v, window, constant(fill, dtype))
+
+    shapes = (1, 4, Q.size, 10), (1, 2, K.size, 10), (1, 2, K.size, 70)
+    problem = Problem(windowed, [(shape, dtype) for shape in shapes], {Q: 64, K: 64}, machine)
+    problem.check({Q: 1, K: 5}, {Q: 151, K: 151}, {Q: 150, K: 61}, tolerance=tolerance)
 
 
 def test_halves_without_a_bias():

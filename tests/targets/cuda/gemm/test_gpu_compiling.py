@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 
-from stoker.ir import functions
-from stoker.ir.primitives import Attention
-from stoker.ir.trace import emit
+from stoker.ir import functions, shaping, sizes
+from stoker.ir.dtypes import BOOL
+from stoker.ir.primitives import Attention, ScoreMod
+from stoker.ir.trace import constant, emit
 from tests.support.gpu_templates import Problem, conv, weights
 
 pytest.importorskip("triton")
@@ -17,6 +18,14 @@ def convolution(sm):
 
 def attention(sm):
     return Problem(lambda *x: emit(Attention(0.1, False), *x), *[(1, 2, 64, 64)] * 3, sm=sm)
+
+
+def causal_attention(sm):
+    def function(q, k, v):
+        is_seen = shaping.indexed((1, 1, 100, 100), lambda *at: sizes.less_equal(at[3], at[2]), BOOL)
+        return emit(Attention(0.1, False, (ScoreMod("where", 1),)), q, k, v, is_seen, constant(np.float32(-1e4)))
+
+    return Problem(function, (1, 2, 100, 40), *[(1, 1, 100, 40)] * 2, sm=sm)
 
 
 def ptx_of(problem, tactic=""):
@@ -32,7 +41,7 @@ def test_old_boards_use_plain_multipliers(make, sm):
     assert "fma.rn.f32" in ptx and "mma" not in ptx
 
 
-@pytest.mark.parametrize(("make", "sm"), [(convolution, 87), (attention, 80)])
+@pytest.mark.parametrize(("make", "sm"), [(convolution, 87), (attention, 80), (causal_attention, 86)])
 def test_ampere_uses_tensor_cores(make, sm):
     assert "mma.sync" in ptx_of(make(sm))
 

@@ -16,7 +16,7 @@ def online_softmax(scores, row_max, row_sum, factor: tl.constexpr, whole_factor:
     """
     new_max = tl.maximum(row_max, tl.max(scores, 1))
     shift = tl.where(new_max == -float("inf"), 0.0, new_max)
-    if whole_factor:
+    if whole_factor > 0:
         # What the scaled shift loses by rounding stays in the exponent. Where that could overflow, the scores have no
         # digits left after the point, and a factor that loses nothing serves as well.
         row_factor = tl.where(tl.abs(shift) < 4194304.0 / factor, factor, whole_factor)

@@ -14,6 +14,7 @@ from stoker.runtime.selection import NUMBERED_GPU
 from stoker.spelling import CALIBRATION_METHODS, DEVICES, PRECISIONS, suggestion
 from stoker.tune.cache import TimingCache
 from stoker.tune.progress import Progress
+from stoker.tune.selection import Selector
 
 _MOST_THREADS = 256
 
@@ -61,6 +62,8 @@ class BuildOptions:
     """More entries for the engine's header."""
     calls_library: bool = True
     """Whether cuBLASLt may compete."""
+    selector: Selector | None = None
+    """Narrows the tactics that compete, and learns which won."""
     has_branches: bool = True
     """Whether a GPU's independent layers may run side by side."""
     made_up_range: float | None = None

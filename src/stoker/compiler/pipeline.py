@@ -120,7 +120,13 @@ def _build_for(
     graph, widths = choose_widths(expand_composites(model.graph), precision, target.device, options.peaks)
     program = schedule(dataclasses.replace(model, graph=graph), hints, widths)
     tuning = Tuning(
-        cache, options.progress, options.optimization_level, options.workspace, points, options.calls_library
+        cache,
+        options.progress,
+        options.optimization_level,
+        options.workspace,
+        points,
+        options.calls_library,
+        options.selector,
     )
     program = tune(program, target, tuning)
     layers = (step for step in walk_steps(program.steps) if isinstance(step, Layer))

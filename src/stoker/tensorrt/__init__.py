@@ -3,6 +3,7 @@
 from stoker.runtime import tensorrt as _runtime
 from stoker.runtime.tensorrt import *  # noqa: F403
 
+from .algorithms import IAlgorithmVariant
 from .builder import Builder
 from .builder import Runtime as Runtime
 from .config import IBuilderConfig
@@ -30,6 +31,7 @@ from .layer_classes import (
     ICumulativeLayer,
     IDeconvolutionLayer,
     IDequantizeLayer,
+    IDynamicQuantizeLayer,
     IEinsumLayer,
     IElementWiseLayer,
     IFillLayer,
@@ -71,6 +73,13 @@ from .plugin_layers import IPluginCreator, IPluginV2
 from .plugin_tracing import DimsExprs, IDimensionExpr, IExprBuilder
 from .profile import IOptimizationProfile
 from .refitter import OnnxParserRefitter, Refitter
+from .sequence_layers import (
+    IAttention,
+    IAttentionBoundaryLayer,
+    IAttentionInputLayer,
+    IAttentionOutputLayer,
+    IRNNv2Layer,
+)
 from .tensor import ITensor
 from .timing import ITimingCache
 
@@ -80,7 +89,12 @@ __all__ = [
     "Builder",
     "DimsExprs",
     "IActivationLayer",
+    "IAlgorithmVariant",
     "IAssertionLayer",
+    "IAttention",
+    "IAttentionBoundaryLayer",
+    "IAttentionInputLayer",
+    "IAttentionOutputLayer",
     "IBuilderConfig",
     "ICastLayer",
     "IConcatenationLayer",
@@ -91,6 +105,7 @@ __all__ = [
     "IDeconvolutionLayer",
     "IDequantizeLayer",
     "IDimensionExpr",
+    "IDynamicQuantizeLayer",
     "IEinsumLayer",
     "IElementWiseLayer",
     "IExprBuilder",
@@ -124,6 +139,7 @@ __all__ = [
     "IPluginV3Layer",
     "IPoolingLayer",
     "IQuantizeLayer",
+    "IRNNv2Layer",
     "IRaggedSoftMaxLayer",
     "IRecurrenceLayer",
     "IReduceLayer",

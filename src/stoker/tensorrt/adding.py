@@ -5,6 +5,7 @@ from typing import Any
 
 from stoker.runtime.tensorrt import (
     ActivationType,
+    AttentionNormalizationOp,
     CumulativeOperation,
     DataType,
     Dims,
@@ -16,6 +17,7 @@ from stoker.runtime.tensorrt import (
     MatrixOperation,
     PoolingType,
     ReduceOperation,
+    RNNOperation,
     ScaleMode,
     ScatterMode,
     TopKOperation,
@@ -29,6 +31,7 @@ from .layer import append_layer
 from .lowering.elementwise import ACTIVATION_DEFAULTS
 from .plugin_layers import IPluginV2, output_count
 from .records import Construct, Network, reported_release
+from .sequence_layers import IAttention
 from .tensor import ITensor, checked
 
 Shape = Iterable[int]
@@ -183,6 +186,30 @@ class LayerAdder:
     def add_dequantize(self, input: ITensor, scale: ITensor, output_type: DataType = DataType.FLOAT) -> Any:
         return self._add(LayerType.DEQUANTIZE, input, scale, to_type=output_type)
 
+    def add_dynamic_quantize(
+        self, input: ITensor, axis: int, block_size: int, output_type: DataType, scale_type: DataType
+    ) -> Any:
+        settings: dict[str, Any] = {
+            "axis": axis,
+            "block_size": block_size,
+            "to_type": output_type,
+            "scale_type": scale_type,
+        }
+        return self._add(LayerType.DYNAMIC_QUANTIZE, input, outputs=2, **settings)
+
+    def add_rnn_v2(
+        self, input: ITensor, layer_count: int, hidden_size: int, max_seq_length: int, op: RNNOperation
+    ) -> Any:
+        outputs = 3 if checked("op", op, RNNOperation) is RNNOperation.LSTM else 2
+        sizes = {"num_layers": layer_count, "hidden_size": hidden_size, "max_seq_length": max_seq_length}
+        return self._add_fixed(LayerType.RNN_V2, [input], outputs, "", op=op, weights={}, biases={}, **sizes)
+
+    def add_attention(
+        self, query: ITensor, key: ITensor, value: ITensor, norm_op: AttentionNormalizationOp, causal: bool
+    ) -> IAttention | None:
+        entries = [self._add(LayerType.ATTENTION_INPUT, each) for each in (query, key, value)]
+        return None if None in entries else IAttention(self._network, entries, norm_op, causal)
+
     def add_scatter(self, data: ITensor, indices: ITensor, updates: ITensor, mode: ScatterMode) -> Any:
         return self._add(LayerType.SCATTER, data, indices, updates, mode=mode)
 
@@ -237,7 +264,8 @@ class LayerAdder:
         name = f"(Unnamed IfConditional* {len(self._network.layers)})"
         return IIfConditional(self._network, Construct(name, is_loop=False))
 
-    def _add_plugin(self, kind: LayerType, inputs: Iterable[ITensor], outputs: int, title: str, **settings: Any) -> Any:
+    def _add_fixed(self, kind: LayerType, inputs: Iterable[ITensor], outputs: int, title: str, **settings: Any) -> Any:
+        """For settings that are no writable properties of the layer."""
         layer = self._add(kind, *inputs, outputs=outputs, title=title)
         if layer is not None:
             layer._layer.settings.update(settings)
@@ -249,14 +277,14 @@ class LayerAdder:
             report_misuse(self._network.logger, "INetworkDefinition::addPluginV2", reason)
             return None
         title = "PluginV2Ext" if plugin.plugin_type == "BatchedNMS_TRT" else ""
-        return self._add_plugin(LayerType.PLUGIN_V2, inputs, plugin.num_outputs, title, plugin=plugin)
+        return self._add_fixed(LayerType.PLUGIN_V2, inputs, plugin.num_outputs, title, plugin=plugin)
 
     def add_plugin_v3(self, inputs: Sequence[ITensor], shape_inputs: Sequence[ITensor], plugin: Any) -> Any:
         if isinstance(plugin, IPluginV2):
             return self.add_plugin_v2(inputs, plugin)
         settings = {"plugin": checked("plugin", plugin, IPluginV3), "shape_input_count": len(shape_inputs)}
         title = "PluginV3_V3QUICK" if isinstance(plugin, DecoratedPlugin) else ""
-        return self._add_plugin(LayerType.PLUGIN_V3, [*inputs, *shape_inputs], output_count(plugin), title, **settings)
+        return self._add_fixed(LayerType.PLUGIN_V3, [*inputs, *shape_inputs], output_count(plugin), title, **settings)
 
     def add_plugin(self, tuple: Sequence[Any], aot: bool = False) -> Any:
         """Takes what `plugin.op.NAMESPACE.NAME(...)` gives."""

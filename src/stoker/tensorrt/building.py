@@ -20,6 +20,7 @@ from stoker.runtime.tensorrt.description import HEADER_KEY
 from stoker.tune.cache import TimingCache
 
 from . import dla
+from .algorithms import Selecting
 from .config import IBuilderConfig
 from .details import node_details
 from .export import to_model
@@ -71,7 +72,8 @@ def build_plan(network: INetworkDefinition, config: IBuilderConfig, logger: ILog
         "target": os.environ.get("STOKER_TARGET") or None,
         "workspace": config._workspace,
         "optimization_level": max(min(config.builder_optimization_level, _HIGHEST_LEVEL), 0),
-        "calls_library": config._calls_library,
+        # A library picks its own kernels, which a selector could not replay.
+        "calls_library": config._calls_library and config.algorithm_selector is None,
         "has_branches": config.max_aux_streams != 0,
         **precision_options(network, config, model, ranges),
     }
@@ -124,6 +126,9 @@ def _compile(model: ir.Model, config: IBuilderConfig, choices: dict[str, Any], n
             progress = Monitored(config.progress_monitor)
             stack.enter_context(progress.whole_build())
             options = dataclasses.replace(options, progress=progress)
+        if config.algorithm_selector is not None:
+            selector = Selecting(config.algorithm_selector, config.get_flag(BuilderFlag.REJECT_EMPTY_ALGORITHMS))
+            options = dataclasses.replace(options, selector=selector)
         file = compile_source(model, options)
     if config.get_flag(BuilderFlag.ERROR_ON_TIMING_CACHE_MISS) and attached and len(cache.entries) > known:
         missed = len(cache.entries) - known

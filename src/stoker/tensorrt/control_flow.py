@@ -17,8 +17,9 @@ class ILoopBoundaryLayer(ILayer):
     __slots__ = ()
 
     @property
-    def loop(self) -> ILoop | None:
-        return ILoop(self._network, self._layer.construct) if self._layer.construct else None
+    def loop(self) -> ILoop:
+        """A parsed loop is one layer, so it has only a name to show."""
+        return ILoop(self._network, self._layer.construct or Construct(self._layer.name, is_loop=True))
 
 
 class ITripLimitLayer(ILoopBoundaryLayer, kind=LayerType.TRIP_LIMIT):
@@ -46,8 +47,8 @@ class IIfConditionalBoundaryLayer(ILayer):
     __slots__ = ()
 
     @property
-    def conditional(self) -> IIfConditional | None:
-        return IIfConditional(self._network, self._layer.construct) if self._layer.construct else None
+    def conditional(self) -> IIfConditional:
+        return IIfConditional(self._network, self._layer.construct or Construct(self._layer.name, is_loop=False))
 
 
 class IConditionLayer(IIfConditionalBoundaryLayer, kind=LayerType.CONDITION):

@@ -113,10 +113,8 @@ def _write_input(assembler: Assembler, tensor: TensorRecord, scope: Scope) -> on
     if order != sorted(order):
         value = emit.op("Transpose", value, perm=np.argsort(order).tolist())
     if peak is not None:
-        value, inner = from_steps(emit, emit.cast(value, np.float32), peak), np.dtype(np.float32)
-    else:
-        inner = dtype
-    scope[tensor] = value if inner == facts.dtype else emit.cast(value, facts.dtype)
+        value = from_steps(emit, emit.cast(value, np.float32), peak)
+    scope[tensor] = value if facts.dtype == (dtype if peak is None else np.float32) else emit.cast(value, facts.dtype)
     return value_info(name, dtype, shape)
 
 

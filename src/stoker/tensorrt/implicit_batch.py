@@ -160,7 +160,7 @@ def _for_first_operand(layer: LayerRecord, operands: Sequence[Operand]) -> dict[
         return {"axes": settings["axes"] << 1}
     if kind is LayerType.SCALE:
         return {"channel_axis": _after_batch(settings["channel_axis"])}
-    if kind in (LayerType.QUANTIZE, LayerType.DEQUANTIZE) and sum(size != 1 for size in operands[1].shape) < 2:
+    if kind in (LayerType.QUANTIZE, LayerType.DEQUANTIZE) and operands[1].rank < 2:
         return {"axis": _after_batch(settings["axis"])}
     if kind is LayerType.SLICE and layer.input(5) is None:
         return {"axes": list(map(_after_batch, settings["axes"] or range(operands[0].rank)))}

@@ -140,7 +140,7 @@ class Setting:
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
 
-    def __get__(self, view: ILayer | None, owner: type) -> Any:
+    def __get__(self, view: Any, owner: type) -> Any:
         if view is None:
             return self
         layer = view._layer
@@ -148,7 +148,7 @@ class Setting:
         value = settings.get(self.name, self.default)
         return value.numpy() if isinstance(value, Weights) else copy.deepcopy(value)
 
-    def __set__(self, view: ILayer, value: Any) -> None:
+    def __set__(self, view: Any, value: Any) -> None:
         network, layer, value = view._network, view._layer, self.converted(value)
         if layer.node is not None:
             # From here on the layer is one of TensorRT's own, which its settings must be able to express.

@@ -246,6 +246,14 @@ class IDequantizeLayer(ILayer, kind=LayerType.DEQUANTIZE, most_inputs=3):
     to_type = Setting(DataType.FLOAT)
 
 
+class IDynamicQuantizeLayer(ILayer, kind=LayerType.DYNAMIC_QUANTIZE, most_inputs=2):
+    __slots__ = ()
+    axis = Setting(-1)
+    block_size = Setting(16)
+    to_type = Setting(DataType.FP4)
+    scale_type = Setting(DataType.FP8)
+
+
 class IScatterLayer(ILayer, kind=LayerType.SCATTER):
     __slots__ = ()
     axis = Setting(0)

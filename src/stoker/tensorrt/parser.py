@@ -15,7 +15,7 @@ from onnx_ir.passes.common import InlinePass
 from stoker.errors import ModelError
 from stoker.onnx.definitions import USER_OPERATORS, find_definition, has_function_body, opset_of, unknown_operator
 from stoker.onnx.reading import read_model
-from stoker.onnx.registry import OPERATORS, find_schema
+from stoker.onnx.registry import ANY_DOMAIN, OPERATORS, find_schema
 from stoker.runtime.tensorrt import DataType, ErrorCode, ILogger, LayerType, OnnxParserFlag
 from stoker.runtime.tensorrt.conventions import Flagged, Scoped
 from stoker.runtime.tensorrt.dtypes import nearest_type, to_numpy_dtype
@@ -209,8 +209,9 @@ def _is_defined(node: ir.Node, model: ir.Model) -> bool:
 
 
 def _as_plugin(node: ir.Node, model: ir.Model) -> bool:
-    """Whether the node names a plugin and no operator. If so, the plugin is created, and kept with the node."""
-    if not _is_defined(node, model) and (creator := creator_for(proto := ir.serde.serialize_node(node))):
+    """Whether the node names a user's plugin, which wins over a stock one. If so, it is created and kept there."""
+    is_stock = (ANY_DOMAIN, node.op_type) in OPERATORS
+    if (is_stock or not _is_defined(node, model)) and (creator := creator_for(proto := ir.serde.serialize_node(node))):
         node.meta[_PLUGIN] = plugin_settings(proto, creator)
     return _PLUGIN in node.meta
 

@@ -26,7 +26,6 @@ IDLE_FLAGS = (
     BuilderFlag.DEBUG,
     BuilderFlag.SPARSE_WEIGHTS,
     BuilderFlag.DIRECT_IO,
-    BuilderFlag.REJECT_EMPTY_ALGORITHMS,
     BuilderFlag.EXCLUDE_LEAN_RUNTIME,
     BuilderFlag.DISABLE_COMPILATION_CACHE,
     BuilderFlag.WEIGHT_STREAMING,
@@ -37,7 +36,6 @@ IDLE_FLAGS = (
     BuilderFlag.DISTRIBUTIVE_INDEPENDENCE,
 )
 IDLE_SETTINGS = (
-    "algorithm_selector",
     "avg_timing_iterations",
     "min_timing_iterations",
     "hardware_compatibility_level",

@@ -17,6 +17,8 @@ from stoker.loops.steps import Program, walk_steps
 from stoker.tune import survey
 from stoker.tune.cache import Timing, TimingCache
 from stoker.tune.progress import Progress
+from stoker.tune.selection import Run as Run
+from stoker.tune.selection import Selector
 from stoker.tune.tasks import TuningTask, depth, operations, task_key, weights_of
 
 PLAIN = "loops"
@@ -28,8 +30,6 @@ _LEAST_OPERATIONS_FOR_OTHER_SIZES = 1 << 24
 _RUNNERS_UP = 2
 _MOST_TIMED_BYTES = 1 << 30
 _log = logging.getLogger("stoker")
-
-Run = tuple[Region, ...]
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,7 @@ class Tuning:
     workspace: int | None = None
     points: Sequence[Point] = ()
     calls_library: bool = True
+    selector: Selector | None = None
 
 
 class Chooser:
@@ -72,7 +73,12 @@ class Chooser:
         self.settle("Tuning other sizes", [self._enter((region,), point) for region, point in others])
         runs = [run for run in survey.private_runs(self.program.steps) if len(self.offered(run, 0)) > 1]
         self.settle("Tuning fused layers", [self._enter(run, 0) for run in runs])
-        return self._best_runs(runs)
+        joined = self._best_runs(runs)
+        if self.tuning.selector is not None:
+            self.tuning.selector.report(
+                lambda run, point: self.winner(run, point).name if run in (run[:1], joined.get(run[0])) else SEPARATE
+            )
+        return joined
 
     # Candidates
 
@@ -131,11 +137,14 @@ class Chooser:
     def _enter(self, run: Run, point: int) -> TuningTask | None:
         """The task for these regions, which equal ones share. Plain loops with no rival need none."""
         offered, hints = self.offered(run, point), self.points[point].hints
+        allowed: Sequence[Candidate] = list(offered.values())
+        if self.tuning.selector is not None:
+            allowed = self.tuning.selector.select(run, point, hints, allowed)
         if list(offered) == [PLAIN]:
             return None
-        key = task_key(run, hints)
+        key = task_key(run, hints) + repr([candidate.name for candidate in allowed] if self.tuning.selector else "")
         if key not in self.tasks:
-            ranked = sorted(offered.values(), key=lambda candidate: candidate.cost)
+            ranked = sorted(allowed, key=lambda candidate: candidate.cost)
             task = self.tasks[key] = TuningTask(run, hints, ranked, self._is_worth_timing(run, point))
             for candidate in list(ranked):
                 if not size_hint(candidate.guard.condition, hints):

@@ -61,6 +61,7 @@ from .enums import (
 from .inspector import EngineInspector
 from .layer_enums import (
     ActivationType,
+    AttentionNormalizationOp,
     BoundingBoxFormat,
     CumulativeOperation,
     ElementWiseOperation,
@@ -77,6 +78,10 @@ from .layer_enums import (
     ResizeMode,
     ResizeRoundMode,
     ResizeSelector,
+    RNNDirection,
+    RNNGateType,
+    RNNInputMode,
+    RNNOperation,
     SampleMode,
     ScaleMode,
     ScatterMode,
@@ -122,6 +127,7 @@ e8m0 = DataType.E8M0
 
 __all__ = [
     "ActivationType",
+    "AttentionNormalizationOp",
     "BoundingBoxFormat",
     "BuilderFlag",
     "CalibrationAlgoType",
@@ -198,6 +204,10 @@ __all__ = [
     "Profiler",
     "ProfilingVerbosity",
     "QuantizationFlag",
+    "RNNDirection",
+    "RNNGateType",
+    "RNNInputMode",
+    "RNNOperation",
     "ReduceOperation",
     "ResizeCoordinateTransformation",
     "ResizeMode",

@@ -114,11 +114,16 @@ class IStreamReaderV2:
 
 
 class IAlgorithmSelector:
-    """Subclasses define `select_algorithms(context, choices)` and `report_algorithms(contexts, choices)`."""
+    def select_algorithms(self, context: "IAlgorithmContext", choices: List["IAlgorithm"]) -> List[int]:
+        """The indices of the tactics that may compete for a layer."""
+        return list(range(len(choices)))
+
+    def report_algorithms(self, contexts: List["IAlgorithmContext"], choices: List["IAlgorithm"]) -> None:
+        """Called with the tactic that each layer took."""
 
 
 class IAlgorithm:
-    """One of TensorRT's tactics. Tools name this class and the next two when they are imported."""
+    """One tactic for a layer."""
 
 
 class IAlgorithmContext:

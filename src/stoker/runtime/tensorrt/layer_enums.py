@@ -243,3 +243,35 @@ class CumulativeOperation(Enumeration):
 
 ResizeMode = InterpolationMode
 SliceMode = SampleMode
+
+
+class RNNOperation(Enumeration):
+    RELU = 0
+    TANH = 1
+    LSTM = 2
+    GRU = 3
+
+
+class RNNDirection(Enumeration):
+    UNIDIRECTION = 0
+    BIDIRECTION = 1
+
+
+class RNNInputMode(Enumeration):
+    LINEAR = 0
+    SKIP = 1
+
+
+class RNNGateType(Enumeration):
+    INPUT = 0
+    OUTPUT = 1
+    FORGET = 2
+    UPDATE = 3
+    RESET = 4
+    CELL = 5
+    HIDDEN = 6
+
+
+class AttentionNormalizationOp(Enumeration):
+    NONE = 0
+    SOFTMAX = 1

@@ -1,6 +1,6 @@
 """The meaning of each of TensorRT's layers, written in ONNX operators."""
 
-from . import elementwise, indexing, reductions, shaping, windows
+from . import elementwise, indexing, quantizing, reductions, sequences, shaping, windows
 from .registry import LOWERINGS
 
-__all__ = ["LOWERINGS", "elementwise", "indexing", "reductions", "shaping", "windows"]
+__all__ = ["LOWERINGS", "elementwise", "indexing", "quantizing", "reductions", "sequences", "shaping", "windows"]

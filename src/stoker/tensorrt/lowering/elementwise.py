@@ -122,33 +122,3 @@ def scale_and_shift(
 @lowers(LayerType.CAST)
 def cast(emit: Emitter, x: Operand, *, to_type: DataType | None = None) -> str:
     return x if to_type is None else emit.cast(x, to_numpy_dtype(to_type))
-
-
-def _quantization_parameters(
-    emit: Emitter, scale: Operand, zero_point: Operand | None, stored: np.dtype[np.generic]
-) -> tuple[str, str]:
-    """The scale and the zero point as scalars or vectors: TensorRT also takes them in broadcast form."""
-    shape = [] if all(size == 1 for size in scale.shape) else [-1]
-    flat = emit.reshape(scale, shape) if scale.rank != len(shape) else scale
-    if zero_point is not None:
-        return flat, emit.reshape(emit.cast(zero_point, stored), shape)
-    if None in scale.shape:
-        raise NetworkError(f"its scale '{scale}' must have a fixed shape")
-    return flat, emit.constant(np.zeros([size or 0 for size in scale.shape]).reshape(shape), stored)
-
-
-@lowers(LayerType.QUANTIZE)
-def quantize(
-    emit: Emitter, x: Operand, scale: Operand, zero_point: Operand | None = None, *, axis: int, to_type: DataType
-) -> str:
-    parameters = _quantization_parameters(emit, scale, zero_point, to_numpy_dtype(to_type))
-    return emit.op("QuantizeLinear", emit.cast(x, scale.dtype), *parameters, axis=axis)
-
-
-@lowers(LayerType.DEQUANTIZE)
-def dequantize(
-    emit: Emitter, x: Operand, scale: Operand, zero_point: Operand | None = None, *, axis: int, to_type: DataType
-) -> str:
-    result = emit.op("DequantizeLinear", x, *_quantization_parameters(emit, scale, zero_point, x.dtype), axis=axis)
-    wanted = to_numpy_dtype(to_type)
-    return result if wanted == scale.dtype else emit.cast(result, wanted)

@@ -27,7 +27,7 @@ def _c_function(function: Callable[..., Any], *argument_types: Any) -> Any:
 
     callback = ctypes.CFUNCTYPE(ctypes.c_int, *argument_types)(call)
     # A library's functions declare no argument types, so a caller may pass any pointer, or declare its own.
-    function_pointer = ctypes.cast(callback, ctypes.CDLL(None)._FuncPtr)
+    function_pointer: Any = ctypes.cast(callback, ctypes.CDLL(None)._FuncPtr)
     function_pointer.keeps_alive = callback
     return function_pointer
 

@@ -287,6 +287,25 @@ def test_a_cache_is_not_read_beyond_its_length(device):
     assert_same(build(parse(text, 24), device=device).run(feed), {"y": expected})
 
 
+RELATIVE = {
+    "unfolded": "f = Reshape(s, pictures)  g = Add(f, down)  h = Add(g, across)  m = Reshape(h, matrices)",
+    "summed first": "f = Add(down, across)  g = Reshape(f, matrices)  m = Add(s, g)",
+    "ALiBi": "f = Sub(column, row)  g = Cast<to=1>(f)  h = Abs(g)  i = Mul(h, slopes)  m = Sub(s, i)",
+}
+
+
+@pytest.mark.parametrize("middle", RELATIVE.values(), ids=RELATIVE)
+def test_a_relative_bias_is_computed_in_the_kernel(middle, device):
+    inputs = "float[4,4,6,4,1] down, float[4,4,6,1,6] across, float[2,1,1] slopes"
+    extent = "S" if "slopes" in middle else 24
+    model = spelt_out(middle, inputs, extent, extent, pictures=[4, 4, 6, 4, 6], matrices=[2, 2, 24, 24])
+    feed = {"down": floats(4, 4, 6, 4, 1), "across": floats(4, 4, 6, 1, 6), "slopes": floats(2, 1, 1)}
+    feed |= operands(24, 24)
+    engine = build(model, device=device)
+    assert_same(engine.run(feed), reference(model)(feed))
+    assert [layer["kind"] for layer in engine.layers] == ["Attention"]
+
+
 REPEATED = """{0}1 = Unsqueeze({0}, third)  {0}2 = Expand({0}1, spread)  {0}3 = Reshape({0}2, heads)"""
 SPELT = """t = Transpose<perm=[0,1,3,2]>(k3)  s = MatMul(q, t)  b = Where(seen, zero, lowest)  m = Add(s, b)
     w = Softmax(m)  y = MatMul(w, v3)"""

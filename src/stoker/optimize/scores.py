@@ -48,6 +48,7 @@ def stored_for_scores(anchor: Node, is_free: Callable[[Node], bool]) -> frozense
     Those are computed that spare a matrix of queries by keys, or that may tell which keys to skip.
     """
     axes = [sizes.new_axis(extent) for extent in _score_shape(anchor)]
+    matrix_count = sizes.product(_score_shape(anchor)[2:])
 
     @functools.cache
     def visit(value: Value, index: Shape, depth: int) -> _Part:
@@ -56,7 +57,10 @@ def stored_for_scores(anchor: Node, is_free: Callable[[Node], bool]) -> frozense
         is_formula = as_progression(value.array, index) is not None or as_band_matrix(value.array) is not None
         if is_formula or isinstance(value.primitive, p.Index):
             return _Part(is_positional=has_key)
-        loaded = _Part(frozenset({value}), reads_matrix=is_matrix)
+        spanned = sizes.product(
+            n for n, at in zip(value.shape, index, strict=True) if sizes.symbols_of([at]) & {*axes[2:]}
+        )
+        loaded = _Part(frozenset({value}), reads_matrix=is_matrix and sizes.at_most(matrix_count, spanned))
         if node is None or depth == _MAX_DEPTH or not is_free(node):
             return loaded
         if indexing.is_view(value):

@@ -57,9 +57,9 @@ def _steps_to(node: Node) -> list[tuple[Value, _Step]]:
 
 
 def _regrouped_from(match: Match, value: Value) -> Value | None:
-    """The operand, if the value only regroups its batch axes or changes its float type."""
+    """The operand, if the value only regroups its axes or changes its float type."""
     node = match.producer(value, p.Reshape, p.View, "cast")
-    if node is None or node.inputs[0].shape[-2:] != value.shape[-2:] or node.inputs[0].dtype not in FLOATS:
+    if node is None or node.inputs[0].dtype not in FLOATS:
         return None
     if isinstance(node.primitive, p.View):
         places = shaping.permutation_of(node.primitive, node.inputs[0].shape)
@@ -134,10 +134,13 @@ def _batch_and_heads(q: Value, batch: Shape) -> Shape:
     return batch[0], 1
 
 
-def _regroup_term(x: Value, shape: Shape, target: Shape) -> Value:
+def _regroup_term(x: Value, shape: Shape, target: Shape, matrix: Shape) -> Value:
     """An operand that broadcasts to `shape`, with the two batch axes `target`, and still as small as it can be."""
     if x.rank == 0:
         return x
+    if shape[-2:] != matrix:
+        # The positions were unfolded into a picture's rows and columns, as for a relative bias along each.
+        return shaping.reshape(shaping.expand(x, shape), (*target, *matrix))
     x, batch = without_repeats(shaping.with_rank(x, len(shape))), shape[:-2]
     cut = next((cut for cut in range(len(batch) + 1) if sizes.product(batch[:cut]) == target[0]), None)
     groups = [slice(len(batch))] if cut is None else [slice(cut), slice(cut, len(batch))]
@@ -179,7 +182,8 @@ def form_attention(match: Match, weights: Value, v: Value) -> Value | None:
         return None
     product, steps = path
     is_wider = any(x.dtype == FLOAT64 for step in steps for x in step.terms)
-    if product.output.dtype != v.dtype or is_wider or not _is_worth_fusing(product.inputs[0], v):
+    is_same_matrix = product.output.shape[-2:] == softmax.output.shape[-2:] == weights.shape[-2:]
+    if not is_same_matrix or product.output.dtype != v.dtype or is_wider or not _is_worth_fusing(product.inputs[0], v):
         return None
     (q, q_factor), (keys, key_factor) = (_unscaled(match, x) for x in product.inputs)
     batch = product.output.shape[:-2]
@@ -190,7 +194,7 @@ def form_attention(match: Match, weights: Value, v: Value) -> Value | None:
 
     scale, steps = _leading_scale(steps)
     mods = tuple(p.ScoreMod(op_of(step.node) or "", step.place) for step in steps)
-    terms = [_regroup_term(x, step.node.output.shape, target) for step in steps for x in step.terms]
+    terms = [_regroup_term(x, step.node.output.shape, target, weights.shape[-2:]) for step in steps for x in step.terms]
     operands = regrouped(q, batch), regrouped(shaping.swap_last_axes(keys), batch), regrouped(v, result.shape[:-2])
     attention = p.Attention(scale * q_factor * key_factor, zeroes, mods, zero_nan_rows=zeroes)
     return shaping.reshape(emit(attention, *operands, *terms), result.shape)

@@ -65,6 +65,8 @@ def stored_for_scores(anchor: Node, is_free: Callable[[Node], bool]) -> frozense
             return loaded
         if indexing.is_view(value):
             return visit(node.inputs[0], indexing.source_index(node, index), depth + 1)
+        if node.origin.pins != anchor.origin.pins:
+            return loaded
         if isinstance(node.primitive, p.Map):
             parts = [visit(x, indexing.broadcast_index(x, index), depth + 1) for x in node.inputs]
         elif isinstance(node.primitive, p.Pad):

@@ -90,15 +90,16 @@ class _Kernel:
 
     def launch(self) -> Launch:
         tile, scope, (images, heads, queries, columns) = self._tile, self._writer.body, self._region.shape
-        counts = [images, heads, sizes.ceil_div(queries, tile.queries)]
+        groups, is_banded = sizes.ceil_div(queries, tile.queries), self._scores.band is not None
+        counts = [images, groups, heads] if is_banded else [images, heads, groups]
         if not sizes.at_most(columns, sum(self._widths)):
             counts.append(sizes.ceil_div(columns, sum(self._widths)))
         batch, head, group, *part = program_index(scope, counts)
+        if is_banded:
+            # Under a causal mask the last queries take longest, so those of all heads start first.
+            head, group = group, scope.block.value(f"{scope.size(groups - 1)} - {head}")
         if part:
             self._first_column = scope.block.value(f"{part[0]} * {sum(self._widths)}")
-        if self._scores.band:
-            # Under a causal mask the last queries take longest, so they start first.
-            group = scope.block.value(f"{scope.size(counts[2] - 1)} - {group}")
         scope = along(along(scope, self._batch, batch, 1), self._head, head, 1)
         rows = f"{group} * {tile.queries} + {lanes(scope, tile.queries, 0, 2)}"
         scope = along(scope, self._query, rows, tile.queries)

@@ -92,7 +92,7 @@ def _sort(setting: _Setting) -> list[Launch]:
     keys, positions = sorted_runs(run)
     _, runs, kept = keys.shape
     tile, width = (min(run, extent) for extent in _COUNTING_BLOCK)
-    call = _Call(setting, "ordering", "sort_runs", (rows, runs, sizes.ceil_div(sizes.minimum(length, run), tile)))
+    call = _Call(setting, "sorting", "sort_runs", (rows, runs, sizes.ceil_div(sizes.minimum(length, run), tile)))
     targets = (None, region.result) if is_single else (keys, positions)
     arguments = (values, *targets, *call.index, length, runs, kept)
     launches = [call.launch(*arguments, warps=1, RUN=run, DESCENDING=region.anchor.descending, TILE=tile, WIDTH=width)]
@@ -105,7 +105,7 @@ def _sort(setting: _Setting) -> list[Launch]:
         outcome = (runs, 1, count) if is_sorted else (_MERGED_AT_ONCE, *merged[0].shape[1:])
         width = setting.room_for(runs, _MERGED_AT_ONCE)
         tile = setting.room_for(kept, 512 // width)
-        call = _Call(setting, "ordering", "merge_runs", (rows, runs, sizes.ceil_div(kept, tile)))
+        call = _Call(setting, "sorting", "merge_runs", (rows, runs, sizes.ceil_div(kept, tile)))
         targets = (None, region.result) if is_sorted else merged
         arguments = (keys, positions, *targets, *call.index, length, runs, kept, *outcome)
         steps = int(min(sizes.bounds(kept)[1], run)).bit_length()
@@ -127,7 +127,7 @@ def _suppress(setting: _Setting) -> list[Launch]:
     positions, order = (Buffer(setting.index_dtype, (rows, length)) for _ in range(2))
     counts = Buffer(setting.index_dtype, (rows,))
 
-    call = _Call(setting, "suppression", "gather_candidates", (rows,))
+    call = _Call(setting, "nms", "gather_candidates", (rows,))
     (row,), width = call.index, setting.room_for(length, _GATHERED_AT_ONCE)
     found = call.row_of(found_scores, row, length), call.row_of(positions, row, length), call.row_of(counts, row, 1)
     arguments = (call.row_of(scores, row, length), floor, *found, length)
@@ -136,13 +136,13 @@ def _suppress(setting: _Setting) -> list[Launch]:
     (tile, width), together = _COMPARING_BLOCK, setting.room_for(rows, 128)
     spare_blocks = 4 * setting.gpu.multiprocessors // -(-usual_rows // together)
     shares = max(min(together * -(-max(size_hint(length, setting.hints), longest) // tile), spare_blocks), 1)
-    call = _Call(setting, "suppression", "compare_candidates", (sizes.ceil_div(rows, together), shares))
+    call = _Call(setting, "nms", "compare_candidates", (sizes.ceil_div(rows, together), shares))
     group, share = call.index
     memory = boxes, overlap, found_scores, positions, counts, order, beaten
     constants = {"SHARES": shares, "ROWS": together, "FEW": few, "TILE": tile, "WIDTH": min(width, few)}
     compare = call.launch(*memory, f"{group} * {together}", share, rows, classes, length, warps=4, **constants)
 
-    call = _Call(setting, "suppression", "suppress", (rows,))
+    call = _Call(setting, "nms", "suppress", (rows,))
     (row,) = call.index
     own_boxes = call.row_of(boxes, f"{row} // {call.writer.parameters.size(classes)}", 4 * length)
     lengths = (positions, length), (counts, 1), (order, length), (beaten, few * few // 32), (region.result, most)

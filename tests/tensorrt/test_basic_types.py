@@ -69,3 +69,11 @@ def test_config_reads_back(bench):
     assert config.flags == 0b1000001
     assert config.get_memory_pool_limit(trt.MemoryPoolType.WORKSPACE) == 1 << 20
     assert "power of two" in bench.logger.text
+
+
+def test_enumerations_list_their_entries_as_pybind11s_do():
+    assert getattr(trt.TopKOperation.MIN, "__entries") == {
+        "MAX": (trt.TopKOperation.MAX, None),
+        "MIN": (trt.TopKOperation.MIN, None),
+    }
+    assert trt.tensorrt.DataType is trt.DataType

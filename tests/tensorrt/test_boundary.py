@@ -10,7 +10,7 @@ RAMP = np.arange(-400, 400, 10, dtype=np.float32)
 
 
 def in_steps(x, peak):
-    return np.round(x / np.float32(peak / 127)).clip(-128, 127)
+    return np.round(np.float64(x) * 127 / peak).clip(-128, 127)
 
 
 @pytest.mark.parametrize("spelling", ["cast", "identity", "dtype"])

@@ -7,6 +7,7 @@ import pytest
 
 import stoker
 import stoker.tensorrt as trt
+from stoker.quantize.cache import parse_cache
 from tests.conftest import HAS_GPU
 from tests.support.networks import Bench, Buffer, classifier, infer, random, run_model
 from tests.support.onnx_models import parse
@@ -154,6 +155,25 @@ def int8_bench(calibrator=None):
     bench.config.set_flag(trt.BuilderFlag.INT8)
     bench.config.int8_calibrator = calibrator
     return bench
+
+
+def test_a_legacy_calibrator_clips_at_its_quantile():
+    class Legacy(Calibrator):
+        def get_algorithm(self):
+            return trt.CalibrationAlgoType.LEGACY_CALIBRATION
+
+        def get_quantile(self):
+            return 0.5
+
+    calibrator = Legacy([IMAGE])
+    assert int8_bench(calibrator).plan() is not None
+    assert parse_cache(calibrator.cache)["image"] == pytest.approx(np.median(np.abs(IMAGE)), rel=0.05)
+
+
+def test_a_config_starts_as_tensorrts_does(bench):
+    assert bench.config.get_tactic_sources() == 24
+    assert bench.config.get_preview_feature(trt.PreviewFeature.PROFILE_SHARING_0806)
+    assert bench.config.get_memory_pool_limit(trt.MemoryPoolType.TACTIC_SHARED_MEMORY) == 1 << 30
 
 
 def test_a_calibrator_its_cache_and_dynamic_ranges_give_one_int8_engine():

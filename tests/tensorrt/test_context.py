@@ -250,3 +250,37 @@ def test_on_a_gpu_an_allocator_is_asked_for_the_bound_and_then_told_the_shape():
     context, x = engine.create_execution_context(), np.float32([1, -2, 3, -4, -5])
     np.testing.assert_array_equal(infer(context, {"x": x})[0], [1, 3])
     assert x.nbytes <= context.get_output_allocator("y").buffers["y"].read().size <= context.get_max_output_size("y")
+
+
+def test_output_shapes_that_follow_from_input_shapes_are_known_before_a_run(bench, network):
+    x, state = bench.input(random(3, 4, 5), (-1, -1, 5)), bench.input(random(3, 5), (-1, 5))
+    loop = network.add_loop()
+    steps = network.add_gather(network.add_shape(x).get_output(0), bench.constant(1), 0).get_output(0)
+    loop.add_trip_limit(steps, trt.TripLimit.COUNT)
+    total, item = loop.add_recurrence(state), loop.add_iterator(x, 1).get_output(0)
+    added = network.add_elementwise(total.get_output(0), item, trt.ElementWiseOperation.SUM).get_output(0)
+    total.set_input(1, added)
+    last = loop.add_loop_output(total.get_output(0), trt.LoopOutput.LAST_VALUE)
+    for layer in (last, loop.add_loop_output(added, trt.LoopOutput.CONCATENATE)):
+        network.mark_output(layer.get_output(0))
+    engine = bench.engine()
+    context = engine.create_execution_context()
+    for name, array in bench.feeds.items():
+        assert context.set_input_shape(name, array.shape)
+    assert [context.get_tensor_shape(name) for name in list(engine)[2:]] == [(3, 5), (4, 3, 5)]
+
+
+def test_a_value_that_the_profile_fixes_is_a_fixed_size(bench, network):
+    layer = network.add_shuffle(bench.input(random(2, 12)))
+    layer.set_input(1, bench.input(np.int32([2, 3, 4])))
+    bench.add_profile().set_shape_input("input1", [2, 1, 1], [2, 3, 4], [2, 12, 12])
+    bench.check(layer, random(2, 12).reshape(2, 3, 4))
+    assert bench.engine().get_tensor_shape(layer.get_output(0).name) == (2, -1, -1)
+
+
+def test_a_size_that_goes_to_an_allocator_stays_unknown_to_the_context(bench, network):
+    output = network.add_non_zero(bench.input(np.float32([0, 1, 2]))).get_output(0)
+    network.mark_output(output)
+    context = bench.engine().create_execution_context()
+    assert infer(context, bench.feeds)[0].tolist() == [[1, 2]]
+    assert context.get_tensor_shape(output.name) == (1, -1)

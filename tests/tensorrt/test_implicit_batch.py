@@ -204,3 +204,13 @@ def test_calibration_reads_every_row(bench, network, most):
     network.mark_output(network.add_convolution(bench.rows(X), 3, (2, 2), random(3, 4, 2, 2)).get_output(0))
     assert bench.engine().max_batch_size == most
     assert bench.builder.int8_calibrator.scale * 127 == pytest.approx(10 * np.abs(X[3]).max())
+
+
+def test_a_refit_keeps_the_batch(bench, network):
+    bench.builder.refittable, kernels = True, [random(3, 4, 2, 2)]
+    layer = network.add_convolution(bench.rows(X), 3, (2, 2), kernels[0])
+    bench.expect(layer, lambda n: convolved(X[n], kernels[0]))
+    context = bench.check_rows()
+    refitter = trt.Refitter(context.engine, bench.logger)
+    assert refitter.set_weights(layer.name, trt.WeightsRole.KERNEL, -kernels[0]) and refitter.refit_cuda_engine()
+    np.testing.assert_allclose(bench.execute(context, 2)[1][0][1], -convolved(X[1], kernels[0]), atol=1e-5)

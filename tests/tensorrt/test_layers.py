@@ -233,6 +233,7 @@ def test_shapes_are_int32_before_release_10(bench, network, monkeypatch):
 
 def test_casts(bench, network):
     bench.check(network.add_cast(bench.input(X), trt.int32), X.astype(np.int32))
+    bench.check(network.add_cast(bench.input(np.float32([-10, 3.9, 255])), trt.uint8), np.uint8([0, 3, 255]))
     identity = network.add_identity(bench.input(X))
     identity.set_output_type(0, trt.float16)
     bench.check(identity, X.astype(np.float16))

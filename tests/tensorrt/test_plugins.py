@@ -77,6 +77,17 @@ def test_a_v3_plugin_named_by_an_onnx_node(creator):
     assert "register_creator" in bench.logger.text
 
 
+def test_a_registered_creator_wins_over_a_stock_plugin():
+    creator, registry = RepeatCreator(), trt.get_plugin_registry()
+    creator.name = "GroupNormalizationPlugin"
+    model = parse("(float[n, 2] x) => (float[?, 2] y) { y = GroupNormalizationPlugin <times = 3> (x) }")
+    registry.register_creator(creator)
+    try:
+        assert Bench().parse(model).network[0].type is trt.LayerType.PLUGIN_V3
+    finally:
+        registry.deregister_creator(creator)
+
+
 def test_a_v3_plugin_added_by_hand_with_a_shape_input(bench, creator):
     layer = bench.network.add_plugin_v3([bench.input(random(2, 3))], [bench.input(np.int32([4]))], Repeat(0))
     bench.check(layer, np.repeat(random(2, 3), 4, axis=0))

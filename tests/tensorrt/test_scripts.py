@@ -69,4 +69,9 @@ def test_polygraphy_converts_inspects_and_compares(polygraphy, model_file):
     assert "conv1 + relu1" in polygraphy("inspect", "model", engine, "--show", "layers")
     listing = polygraphy("inspect", "model", model_file, "--show", "layers", "attrs", "--display-as", "trt")
     assert "conv2 [Op: LayerType.CONVOLUTION]" in listing
-    assert "PASSED" in polygraphy("run", model_file, "--trt", "--onnxrt", *shapes)
+    tactics = model_file.with_name("tactics.json")
+    assert "PASSED" in polygraphy("run", model_file, "--trt", "--onnxrt", "--save-tactics", tactics, *shapes)
+    assert "conv1 + relu1" in tactics.read_text()
+    assert "not found in the tactic replay" not in polygraphy(
+        "run", model_file, "--trt", "--load-tactics", tactics, *shapes
+    )

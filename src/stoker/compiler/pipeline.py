@@ -30,6 +30,7 @@ from stoker.optimize.rules import simplify
 from stoker.optimize.schedule import expand_composites, recipe_nests, schedule
 from stoker.plan.writer import TargetBuild, write_engine
 from stoker.quantize.samples import Samples
+from stoker.quantize.statistics import PERCENTILE
 from stoker.runtime.engine_file import EngineFile
 from stoker.tune.cache import TimingCache, cache_file
 from stoker.tune.choosing import Tuning
@@ -52,9 +53,12 @@ def calibrate_for_dla(plan: Plan, options: BuildOptions) -> Plan:
     return dla.with_scales(plan, options, reference_builder(BuildOptions(), _compile_graph))
 
 
-def calibrate(source: Any, samples: Samples, method: str = "entropy") -> dict[str, float]:
+def calibrate(
+    source: Any, samples: Samples, method: str = "entropy", percentile: float = PERCENTILE
+) -> dict[str, float]:
     """The magnitude at which to clip each float activation of a model, as a calibration cache holds it."""
-    return calibrate_ranges(read_model(source), samples, method, reference_builder(BuildOptions(), _compile_graph))
+    build = reference_builder(BuildOptions(), _compile_graph)
+    return calibrate_ranges(read_model(source), samples, method, build, percentile)
 
 
 def _compile_graph(source: onnx_ir.Model, options: BuildOptions, processors: Sequence[Processor]) -> EngineFile:

@@ -28,6 +28,7 @@ from stoker.quantize.joins import JOINS, mixed_tensors
 from stoker.quantize.layers import Layer, activations, find_layers, has_quantized_nodes, steps_of
 from stoker.quantize.nesting import values_of, with_distinct_names
 from stoker.quantize.samples import NoSamples, Samples
+from stoker.quantize.statistics import PERCENTILE
 from stoker.runtime.engine_file import save_atomically
 from stoker.spelling import suggestion
 
@@ -51,9 +52,11 @@ def _measure_all(model: onnx_ir.Model, samples: Samples, build: Builder) -> Cali
     return measure(model, samples, build, tensors=tensors)
 
 
-def calibrate_ranges(model: onnx_ir.Model, samples: Samples, method: str, build: Builder) -> dict[str, float]:
+def calibrate_ranges(
+    model: onnx_ir.Model, samples: Samples, method: str, build: Builder, percentile: float = PERCENTILE
+) -> dict[str, float]:
     """The magnitude at which to clip each float activation, as a calibration cache holds it."""
-    return _measure_all(with_distinct_names(model), samples, build).ranges(method)
+    return _measure_all(with_distinct_names(model), samples, build).ranges(method, percentile)
 
 
 def _pinned_to_bytes(model: onnx_ir.Model) -> list[onnx_ir.Node]:

@@ -14,7 +14,7 @@ from stoker.ir.dtypes import FLOAT32, FLOATS, Array
 from stoker.quantize.layers import Layer
 from stoker.quantize.nesting import tapped
 from stoker.quantize.samples import Samples, read_samples
-from stoker.quantize.statistics import Channels, Histogram
+from stoker.quantize.statistics import PERCENTILE, Channels, Histogram
 from stoker.runtime import Engine, InputError, RunError
 from stoker.runtime.context import Pause
 
@@ -33,8 +33,8 @@ class Calibration:
     """The largest magnitude of each float tensor that the engine stored."""
     count: int = 0
 
-    def ranges(self, method: str) -> dict[str, float]:
-        return {name: histogram.threshold(method) for name, histogram in self.histograms.items()}
+    def ranges(self, method: str, percentile: float = PERCENTILE) -> dict[str, float]:
+        return {name: histogram.threshold(method, percentile) for name, histogram in self.histograms.items()}
 
     def note_peaks(self, pause: Pause) -> None:
         for name, array in pause.read().items():

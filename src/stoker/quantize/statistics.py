@@ -10,7 +10,7 @@ from stoker.ir.dtypes import Array
 
 _BINS = 2048
 _LEVELS = 128
-_PERCENTILE = 99.999
+PERCENTILE = 99.999
 _MOST_COUNTED = 1 << 19
 """Of a larger tensor, the histogram takes an even spread of about this many elements."""
 
@@ -38,13 +38,13 @@ class Histogram:
         bins = (magnitudes[magnitudes != 0] / self._limit * _BINS).astype(np.intp)
         self._counts += stride * np.bincount(np.minimum(bins, _BINS - 1), minlength=_BINS)
 
-    def threshold(self, method: str) -> float:
+    def threshold(self, method: str, percentile: float = PERCENTILE) -> float:
         """The magnitude at which to clip."""
         if method == "minmax" or not self._counts.any():
             return self.peak
         if method == "percentile":
             totals = np.cumsum(self._counts)
-            end = int(np.searchsorted(totals, totals[-1] * _PERCENTILE / 100)) + 1
+            end = int(np.searchsorted(totals, totals[-1] * percentile / 100)) + 1
         else:
             end = min(range(_BINS, _LEVELS - 1, -8), key=self._divergence)
         return min(self.peak, end * self._limit / _BINS)

@@ -1,5 +1,7 @@
 """TensorRT's Python API, for releases 7 to 11 at once: `import stoker.tensorrt as trt`."""
 
+import sys
+
 from stoker.runtime import tensorrt as _runtime
 from stoker.runtime.tensorrt import *  # noqa: F403
 
@@ -84,6 +86,9 @@ from .tensor import ITensor
 from .timing import ITimingCache
 
 __version__ = _runtime.__version__
+
+tensorrt = sys.modules[__name__]
+"""TensorRT defines its classes in a module of this name, and scripts spell them as their errors do."""
 
 __all__ = [
     "Builder",

@@ -77,7 +77,7 @@ def build_plan(network: INetworkDefinition, config: IBuilderConfig, logger: ILog
         "has_branches": config.max_aux_streams != 0,
         **precision_options(network, config, model, ranges),
     }
-    read_on_host(model, [tensor.name for tensor in on_host])
+    read_on_host(model, [tensor.name for tensor in on_host], config)
     plan = _compile(model, config, choices, notes)
     _log.info("Engine generation completed in %.3g seconds.", time.perf_counter() - start)
     return plan

@@ -134,6 +134,9 @@ def _write_loop(assembler: Assembler, loop: Construct, scope: Scope) -> list[str
     with emit.subgraph() as nodes:
         iteration, current = emit.fresh("iteration"), [assembler.claim(tensor) for tensor in carried]
         names = _compute(assembler, loop, results, entered(iteration, current))
+        # A recurrence keeps its shape, and saying so makes the loop's shapes known before it runs.
+        for index, first in enumerate(initial):
+            names[index] = emit.op("Reshape", names[index], emit.op("Shape", first), allowzero=1)
         again = goes_on(emit.op("Add", iteration, emit.constant(1)), names[: len(carried)])
     counters = [value_info(iteration, np.int64, []), value_info(emit.fresh("running"), np.bool_, [])]
     body = onnx.helper.make_graph(

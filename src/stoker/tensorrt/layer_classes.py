@@ -1,5 +1,7 @@
 """The class of each kind of layer: its settings and their defaults. `lowering` holds their meaning."""
 
+import numpy as np
+
 from stoker.runtime.tensorrt import (
     ActivationType,
     BoundingBoxFormat,
@@ -229,9 +231,12 @@ class IFillLayer(ILayer, kind=LayerType.FILL, most_inputs=3):
     __slots__ = ()
     shape = Setting(Dims(), replaces=0)
     operation = Setting(FillOperation.LINSPACE)
-    alpha = Setting(0.0, replaces=1)
-    beta = Setting(1.0, replaces=2)
+    alpha = Setting(0.0, replaces=1, convert=lambda number: np.asarray(number).item())
+    beta = Setting(1.0, replaces=2, convert=lambda number: np.asarray(number).item())
     to_type = Setting(None, convert=DataType)
+
+    def is_alpha_beta_int64(self) -> bool:
+        return self.to_type is DataType.INT64 and isinstance(self.alpha, int)
 
 
 class IQuantizeLayer(ILayer, kind=LayerType.QUANTIZE, most_inputs=3):

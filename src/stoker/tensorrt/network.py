@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from stoker.runtime.tensorrt import DataType, ILogger, NetworkDefinitionCreationFlag
+from stoker.runtime.tensorrt import DataType, ILogger, LayerType, NetworkDefinitionCreationFlag
 from stoker.runtime.tensorrt.conventions import Scoped
 from stoker.runtime.tensorrt.dtypes import to_numpy_dtype
 from stoker.runtime.tensorrt.logger import report_misuse
@@ -102,6 +102,12 @@ class INetworkDefinition(LayerAdder, Scoped):
                 raise NetworkError(f"'{record.name}' is an input. Pass it through add_identity() first")
             if record not in self._network.outputs:
                 self._network.outputs.append(record)
+            if (
+                record.producer
+                and record.producer.kind is LayerType.DYNAMIC_QUANTIZE
+                and not self._network.strongly_typed
+            ):
+                record.boundary_type = record.boundary_type or DataType.FLOAT
 
         return self._edit("markOutput", tensor, mark)
 

@@ -1,5 +1,7 @@
 """Operators for what TensorRT's networks can say and ONNX cannot."""
 
+from collections.abc import Sequence
+
 import onnx_ir as ir
 
 from stoker.ir import control, functions, shaping, sizes
@@ -12,8 +14,11 @@ from .plugin_tracing import trace_plugin
 DOMAIN = "stoker.tensorrt"
 
 
-def _as_sizes(x: Value, *, to: int) -> Value:
-    return shaping.from_sizes(control.read_sizes(x), sizes.static(x.shape), ir.DataType(to).numpy())
+def _as_sizes(x: Value, *, to: int, places: Sequence[int] = (), values: Sequence[int] = ()) -> Value:
+    """The elements at `places` are known to have these `values`."""
+    fixed = dict(zip(places, values, strict=True))
+    elements = [fixed.get(place, size) for place, size in enumerate(control.read_sizes(x))]
+    return shaping.from_sizes(elements, sizes.static(x.shape), ir.DataType(to).numpy())
 
 
 def _assert(x: Value, holds: Value, *, message: str) -> Value:

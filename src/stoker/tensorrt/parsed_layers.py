@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
+from stoker.onnx.registry import ANY_DOMAIN, OPERATORS
 from stoker.runtime.tensorrt import (
     ActivationType,
     Dims,
@@ -85,7 +86,7 @@ _KINDS = {op_type: kind for kind, op_types in _OPERATORS.items() for op_type in 
 
 def kind_of(op_type: str) -> LayerType:
     """TensorRT composes the remaining operators, mostly from element-wise layers."""
-    return _KINDS.get(op_type, LayerType.ELEMENTWISE)
+    return _KINDS.get(op_type, LayerType.PLUGIN_V2 if (ANY_DOMAIN, op_type) in OPERATORS else LayerType.ELEMENTWISE)
 
 
 @dataclass(frozen=True)

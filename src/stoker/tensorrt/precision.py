@@ -11,6 +11,7 @@ from stoker.errors import OptionError
 from stoker.onnx.definitions import node_name
 from stoker.quantize.cache import format_cache, parse_cache
 from stoker.quantize.layers import has_quantized_nodes
+from stoker.quantize.statistics import PERCENTILE
 from stoker.runtime import cuda
 from stoker.runtime.tensorrt import BuilderFlag, CalibrationAlgoType
 from stoker.runtime.tensorrt.buffers import current
@@ -116,7 +117,10 @@ def _calibration_cache(network: INetworkDefinition, config: IBuilderConfig, mode
         _log.info("Calibration is read from the calibrator's cache.")
         return stored.encode() if isinstance(stored, str) else bytes(stored)
     method = _METHODS.get(call_back(calibrator, "get_algorithm"), "entropy")
-    cache = format_cache(calibrate(model, _batches(network, config, model), method), method)
+    quantile = call_back(calibrator, "get_quantile") if hasattr(calibrator, "get_quantile") else PERCENTILE / 100
+    if quantile is None or not 0 < quantile <= 1:
+        raise OptionError(f"the calibrator's get_quantile() must give a number above 0 and at most 1, not {quantile}.")
+    cache = format_cache(calibrate(model, _batches(network, config, model), method, 100 * quantile), method)
     call_back(calibrator, "write_calibration_cache", memoryview(cache))
     return cache
 

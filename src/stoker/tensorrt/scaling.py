@@ -42,13 +42,14 @@ def bound_type(network: Network, tensor: TensorRecord) -> DataType | None:
 
 def to_steps(emit: Emitter, x: str, peak: float) -> str:
     """The nearest whole number of steps that INT8 holds, as float32."""
-    nearest = emit.op("Round", emit.op("Div", emit.cast(x, np.float32), _step(emit, peak)))
+    per_unit = emit.constant(np.float32(1) / _step(peak), np.float32)  # TensorRT multiplies, which decides near ties.
+    nearest = emit.op("Round", emit.op("Mul", emit.cast(x, np.float32), per_unit))
     return emit.op("Clip", nearest, emit.constant(-_STEPS - 1, np.float32), emit.constant(_STEPS, np.float32))
 
 
 def from_steps(emit: Emitter, steps: str, peak: float) -> str:
-    return emit.op("Mul", steps, _step(emit, peak))
+    return emit.op("Mul", steps, emit.constant(_step(peak), np.float32))
 
 
-def _step(emit: Emitter, peak: float) -> str:
-    return emit.constant(max(peak / _STEPS, float(np.finfo(np.float32).tiny)), np.float32)
+def _step(peak: float) -> np.float32:
+    return np.float32(max(peak / _STEPS, float(np.finfo(np.float32).tiny)))

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from typing import Any
 
 import onnx_ir as ir
 
@@ -82,12 +83,17 @@ def profile_values(config: IBuilderConfig, inputs: Sequence[ITensor]) -> list[di
     return [profile._values for profile in config._profiles]
 
 
-def read_on_host(model: ir.Model, names: Sequence[str]) -> None:
+def read_on_host(model: ir.Model, names: Sequence[str], config: IBuilderConfig) -> None:
     """Has the plan read these inputs as sizes, so that the shapes that follow from them are known before a run."""
     for value in (value for value in model.graph.inputs if value.name in names):
         assert value.dtype is not None
         sizes = ir.Value(name=f"{value.name} (as sizes)", type=ir.TensorType(value.dtype), shape=value.shape)
         value.replace_all_uses_with(sizes)
-        node = ir.node("Sizes", [value], {"to": int(value.dtype)}, domain=DOMAIN, outputs=[sizes], name=sizes.name)
+        bounds = [each for profile in config._profiles for each in profile._values.get(value.name or "", [()])]
+        fixed = {place: column[0] for place, column in enumerate(zip(*bounds, strict=False)) if len(set(column)) == 1}
+        attributes: dict[str, Any] = {"places": list(fixed), "values": list(fixed.values())} if fixed else {}
+        node = ir.node(
+            "Sizes", [value], {"to": int(value.dtype), **attributes}, domain=DOMAIN, outputs=[sizes], name=sizes.name
+        )
         model.graph.insert_before(model.graph[0], node)
         value.type = ir.TensorType(ir.DataType.INT64)

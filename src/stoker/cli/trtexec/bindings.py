@@ -129,7 +129,8 @@ class Bindings(trt.IOutputAllocator):
 
     def tensor(self, name: str) -> RawTensor:
         """As it lies in memory, so with its channels last if that is its format."""
-        shape = self._engine._description.named(name).to_engine(tuple(self.context.get_tensor_shape(name)), 1)
+        binding = self._engine._description.named(name)
+        shape = binding.to_engine(self.context._execution.shape(binding), 1)
         address = self.context.get_tensor_address(name)
         return RawTensor(address, self._dtype(name), shape, None if name in self._values else self.gpu)
 

@@ -165,7 +165,11 @@ class IExecutionContext(Reporter):
 
     @fails_with(InvalidDims())
     def get_tensor_shape(self, name: str) -> Dims:
-        return Dims(self._execution.shape(self._description.named(name)))
+        """A size that the data decides goes to the output's allocator. Only if there is none is it also given here."""
+        execution, binding = self._execution, self._description.named(name)
+        if name in execution.allocators and name in execution.sized_by_data:
+            return Dims(binding.from_engine(execution.sized_by_data[name]))
+        return Dims(execution.shape(binding))
 
     @fails_with(InvalidDims())
     def get_tensor_strides(self, name: str) -> Dims:

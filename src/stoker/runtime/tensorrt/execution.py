@@ -53,6 +53,8 @@ class Execution:
                 self.context.set_address(name, self._blocks[name].address)
         self._staged: Dict[str, List[int]] = {}
         self._ranks: Dict[str, int] = {}
+        self.sized_by_data: Dict[str, Shape] = {}
+        """The outputs whose sizes only the last run could tell, as they were known before it."""
         self.set_batch_size(self.batch_size)
 
     def move_to(self, description: Description) -> None:
@@ -100,7 +102,7 @@ class Execution:
                 self._refusals[name] = error
             raise
         self._refusals.pop(name, None)
-        self._shapes[name], self._ranks = shape, {}
+        self._shapes[name], self._ranks, self.sized_by_data = shape, {}, {}
 
     def set_address(self, name: str, address: int) -> None:
         if self.description.named(name).is_shape_input:
@@ -198,6 +200,7 @@ class Execution:
         allocator = functools.partial(self._reallocate, stream) if self.allocators and not is_direct else None
         context.enqueue(stream, None, allocator, observer)
         unknown = [name for name in self._outputs if UNKNOWN in shapes[name]]
+        self.sized_by_data = {name: shapes[name] for name in unknown}
         self._written = {name: self._tensor(name) for name in self._outputs}
         if context.has_shapes_on_gpu:
             self._written.update((name, self._written[name]._replace(shape=(0,))) for name in unknown)

@@ -28,7 +28,8 @@ def install(name: str, package: str, version: Optional[str], c_libraries: Sequen
         sys.modules.update(stand_ins.modules(name))
         return
     module = sys.modules[name] = importlib.import_module(package)
-    sys.modules["tensorrt.plugin"] = module.plugin
+    sys.modules.update({"tensorrt.plugin": module.plugin, "tensorrt.tensorrt": module})
+    vars(module)["tensorrt"] = module
     if version:
         vars(module)["__version__"] = version
 

@@ -121,4 +121,6 @@ def scale_and_shift(
 @lowers(LayerType.IDENTITY)
 @lowers(LayerType.CAST)
 def cast(emit: Emitter, x: Operand, *, to_type: DataType | None = None) -> str:
+    if to_type is DataType.UINT8 and x.dtype.kind == "f":  # In TensorRT a negative number gives 0.
+        return emit.cast(emit.op("Relu", x), np.uint8)
     return x if to_type is None else emit.cast(x, to_numpy_dtype(to_type))

@@ -30,13 +30,13 @@ def allocate(count: int) -> int:
 
 
 def free(address: Any) -> bool:
-    return not int(address) or _LIVE.pop(int(address), None) is not None
+    return not int(address or 0) or _LIVE.pop(int(address), None) is not None
 
 
 def extent(memory: Any) -> Tuple[int, Optional[int]]:
     """The address of an array, a buffer or a pointer, and its size in bytes if that is known."""
-    if isinstance(memory, ctypes.c_void_p):
-        return memory.value or 0, None
+    if memory is None or isinstance(memory, ctypes.c_void_p):
+        return getattr(memory, "value", 0) or 0, None
     if not isinstance(memory, np.ndarray) and (isinstance(memory, numbers.Integral) or hasattr(memory, "__int__")):
         block = _LIVE.get(int(memory))
         return int(memory), getattr(memory, "nbytes", None) if block is None else block.size

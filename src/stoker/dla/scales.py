@@ -94,7 +94,7 @@ def _sums_channels(layer: Layer) -> bool:
     weights = layer.constant(1) if layer.op == "Conv" else None
     if weights is None:
         return layer.op in _PRODUCTS
-    return np.count_nonzero(weights.reshape(*weights.shape[:2], -1).any(2)) > len(weights)
+    return int(np.count_nonzero(weights.reshape(*weights.shape[:2], -1).any(2))) > len(weights)
 
 
 def _final_layers(network: Network) -> set[Layer]:

@@ -5,10 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+import onnx_ir
+from onnx import helper
 
 from stoker.dla.network import Layer, Network, Tensor
 from stoker.errors import UnsupportedError
+from stoker.onnx.writing import GraphBuilder, value_info
 
 _SINGLE_AXIS_SOFTMAX = 13
 _SOFTMAXES = ("Softmax", "LogSoftmax", "Hardmax")
@@ -16,26 +18,14 @@ _SOFTMAXES = ("Softmax", "LogSoftmax", "Hardmax")
 
 def to_model(network: Network) -> onnx.ModelProto:
     opset = network.opset
-    layers = [written for layer in network.layers for written in in_opset(layer, opset)]
+    layers, builder = [written for layer in network.layers for written in in_opset(layer, opset)], GraphBuilder()
     used = [*(tensor for layer in layers for tensor in layer.operands), *network.outputs]
-    constants = {tensor.name: tensor.constant for tensor in used if tensor.constant is not None}
-    graph = helper.make_graph(
-        [to_node(layer) for layer in layers],
-        "model",
-        [value_info(tensor) for tensor in network.inputs],
-        [value_info(tensor) for tensor in network.outputs],
-        [numpy_helper.from_array(value, name) for name, value in constants.items()],
-    )
-    imports = {"": opset} | {layer.domain: layer.opset for layer in layers if layer.domain}
-    opsets = [helper.make_opsetid(*item) for item in imports.items()]
-    ir_version = helper.find_min_ir_version_for(opsets, ignore_unknown=True)
-    model = helper.make_model(graph, opset_imports=opsets, ir_version=ir_version, producer_name="stoker")
+    builder.nodes += map(to_node, layers)
+    builder.initializers |= {x.name: onnx_ir.Tensor(x.constant, name=x.name) for x in used if x.constant is not None}
+    inputs, outputs = ([value_info(x.name, x.dtype, x.sizes) for x in end] for end in (network.inputs, network.outputs))
+    model = builder.to_proto(inputs, outputs, {"": opset} | {x.domain: x.opset for x in layers if x.domain})
     helper.set_model_props(model, dict(network.metadata))
     return model
-
-
-def value_info(tensor: Tensor) -> onnx.ValueInfoProto:
-    return helper.make_tensor_value_info(tensor.name, helper.np_dtype_to_tensor_dtype(tensor.dtype), tensor.sizes)
 
 
 def to_node(layer: Layer) -> onnx.NodeProto:

@@ -60,7 +60,7 @@ class GraphBuilder:
     def move_into(self, graph: onnx_ir.Graph, values: dict[str, onnx_ir.Value], version: int | None = None) -> None:
         """Append what was collected to a graph. `values` holds what the nodes read, and gains what they write."""
         for name, tensor in self.initializers.items():
-            values[name] = onnx_ir.val(name, tensor.dtype, tensor.shape, const_value=tensor)
+            values[name] = onnx_ir.val(name, tensor.dtype, tensor.shape.numpy(), const_value=tensor)
             graph.register_initializer(values[name])
         for proto in self.nodes:
             values.update({name: onnx_ir.Value(name=name) for name in proto.output})

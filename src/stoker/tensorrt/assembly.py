@@ -8,9 +8,10 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from stoker.onnx.writing import value_info
 from stoker.runtime.tensorrt import DataType, LayerType
 
-from .emitter import OPSET, Emitter, Operand, value_info
+from .emitter import OPSET, Emitter, Operand
 from .lowering import LOWERINGS
 from .parsed_nodes import renamed, upgraded
 from .records import Facts, LayerRecord, Network, NetworkError, TensorRecord

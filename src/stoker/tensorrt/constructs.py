@@ -5,10 +5,10 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import onnx
 
+from stoker.onnx.writing import value_info
 from stoker.runtime.tensorrt import LayerType, LoopOutput, TripLimit
 
 from .assembly import Assembler, Scope
-from .emitter import value_info
 from .lowering.shaping import BEFORE_THE_START
 from .records import Construct, LayerRecord, NetworkError, TensorRecord, in_dependency_order
 

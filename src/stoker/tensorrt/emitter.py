@@ -12,6 +12,7 @@ import onnx
 import onnx_ir as ir
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
+from stoker.onnx.writing import GraphBuilder, element_type
 from stoker.runtime.tensorrt import Weights
 
 from .records import Facts, NetworkError, weights_identity
@@ -48,51 +49,16 @@ class Operand(str):
         return axes[0]
 
 
-def element_type(dtype: DTypeLike) -> int:
-    return int(onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
-
-
-def value_info(name: str, dtype: DTypeLike, shape: Sequence[int | str | None] | None) -> onnx.ValueInfoProto:
-    return onnx.helper.make_tensor_value_info(name, element_type(dtype), shape)
-
-
-class Emitter:
-    """Collects nodes and initializers, and hands out names that nothing else has."""
+class Emitter(GraphBuilder):
+    """Also writes weights that a refitter can find, and the idioms that layers share."""
 
     def __init__(self, reserved: set[str], weight_names: dict[tuple[int, int], str]) -> None:
-        self.nodes: list[onnx.NodeProto] = []
-        self.initializers: dict[str, ir.TensorProtocol] = {}
-        self.prefix = ""
-        self._taken = set(reserved)
+        super().__init__(reserved)
         self._weight_names = weight_names
 
-    def unique(self, wanted: str) -> str:
-        name, count = wanted, 0
-        while name in self._taken:
-            count += 1
-            name = f"{wanted}_{count}"
-        self._taken.add(name)
-        return name
-
-    def fresh(self, hint: str) -> str:
-        return self.unique(f"{self.prefix}/{hint}")
-
-    def op(self, op_type: str, *inputs: str | None, **attributes: Any) -> str:
-        return self.op_with_outputs(1, op_type, *inputs, **attributes)[0]
-
-    def op_with_outputs(self, count: int, op_type: str, *inputs: str | None, **attributes: Any) -> list[str]:
-        names = [str(name or "") for name in inputs]
-        while names and not names[-1]:
-            names.pop()
-        outputs = [self.fresh(op_type) for _ in range(count)]
-        self.nodes.append(onnx.helper.make_node(op_type, names, outputs, name=outputs[0], **attributes))
-        return outputs
-
-    def constant(self, value: ArrayLike, dtype: DTypeLike = np.int64) -> str:
-        name = self.fresh("constant")
-        self.initializers[name] = ir.Tensor(
-            np.asarray(value).astype(dtype), name=name, metadata_props={WEIGHTS_NAME: ""}
-        )
+    def constant(self, value: ArrayLike, dtype: DTypeLike | None = np.int64) -> str:
+        name = super().constant(np.asarray(value).astype(dtype))
+        self.initializers[name].metadata_props[WEIGHTS_NAME] = ""
         return name
 
     def weights(self, role: str, weights: Weights, shape: Sequence[int], dtype: DTypeLike | None = None) -> str:

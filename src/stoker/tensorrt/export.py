@@ -9,13 +9,14 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from stoker.onnx.writing import value_info
 from stoker.runtime.tensorrt import DataType, LayerType, TensorFormat
 from stoker.runtime.tensorrt.description import memory_order
 from stoker.runtime.tensorrt.dtypes import to_numpy_dtype
 
 from .assembly import Assembler, Scope, named_shape
 from .constructs import steps_for, write_steps
-from .emitter import Operand, value_info
+from .emitter import Operand
 from .implicit_batch import Batch
 from .inference import facts_of
 from .operators import DOMAIN

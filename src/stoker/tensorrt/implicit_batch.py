@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 import onnx
 
+from stoker.onnx.writing import value_info
 from stoker.runtime.tensorrt import FillOperation, GatherMode, LayerType, MatrixOperation
 
 from .assembly import Assembler, Scope
 from .constructs import results_of, sources_of, write_steps
-from .emitter import Operand, value_info
+from .emitter import Operand
 from .plugin_layers import lacks_batch_axis
 from .records import Construct, Facts, LayerRecord, NetworkError, TensorRecord
 

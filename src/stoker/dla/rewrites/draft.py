@@ -11,7 +11,8 @@ from onnx import helper, numpy_helper
 
 from stoker.dla.eligibility import Target
 from stoker.dla.network import Layer, Network, Tensor
-from stoker.dla.writing import in_opset, to_node, value_info
+from stoker.dla.writing import in_opset, to_node
+from stoker.onnx.writing import value_info
 
 _DRAFT_OPSET = 13
 # Shape inference reads sizes and scales, which are small; weights would be copied for nothing.
@@ -120,7 +121,7 @@ def integers(values: ArrayLike) -> np.ndarray:
 
 def _inferred_outputs(layer: Layer) -> tuple[Tensor, ...]:
     (written,) = in_opset(layer, layer.opset)
-    types = {tensor.name: value_info(tensor).type for tensor in written.operands}
+    types = {x.name: value_info(x.name, x.dtype, x.sizes).type for x in written.operands}
     data = {
         tensor.name: numpy_helper.from_array(tensor.constant)
         for tensor in written.operands

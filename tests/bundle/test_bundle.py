@@ -13,9 +13,10 @@ import pytest
 import stoker
 from stoker.cli import main
 from stoker.runtime import host
-from stoker.runtime.selftest import pack, read_stored
+from stoker.runtime.selftest import mismatches, pack, read_stored
 from tests.support.case_models import case_model
 from tests.support.onnx_models import build, parse
+from tests.support.precision_models import plugin_detector
 
 TENSORRT_SCRIPT = """
 import sys
@@ -67,7 +68,7 @@ def detector(tmp_path_factory):
 
 def test_the_self_test_and_the_example_run(detector, python):
     done = python("/", detector / "selftest.py")
-    assert done.returncode == 0 and done.stdout.endswith(" ms\nPASS\n") and "not compared" not in done.stdout, done
+    assert done.returncode == 0 and done.stdout.endswith(" ms\nPASS\n") and "in any order" in done.stdout, done
     assert "labels int64" in python(detector, "example.py").stdout
 
 
@@ -94,6 +95,28 @@ def test_the_self_test_fails_on_wrong_answers_and_damage(tmp_path, python):
     os.truncate(folder / "my model.engine", 500)
     done = python(folder, "selftest.py")
     assert (done.returncode, done.stderr) == (1, "") and "is damaged" in done.stdout
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_the_self_test_compares_a_detectors_list(precision, tmp_path):
+    engine = build(plugin_detector(), precision=precision)
+    stored = read_stored(bundled(engine, tmp_path) / "selftest.npz")
+    results = engine.run(stored.inputs)
+    assert stored.lists.keys() == {"kept", "scores", "labels"}
+    assert not mismatches(results, stored)
+    assert not mismatches({name: array[:, ::-1] for name, array in results.items()}, stored)
+    assert len(mismatches(build(plugin_detector(threshold=2)).run(stored.inputs), stored)) == 4
+    (problem,) = mismatches(build(plugin_detector(shift=1000)).run(stored.inputs), stored)
+    assert "'kept' lacks" in problem
+
+
+def test_the_self_test_sees_small_columns_and_an_argmax_with_near_ties(tmp_path):
+    text = "(float[3000,6] x) => (y, best) { y = Mul(x, gains)  best = ArgMax<axis=1>(x) }"
+    engine = build(parse(text, gains=np.float32([600, 600, 600, 600, 1, 1])), precision="fp16")
+    stored = read_stored(bundled(engine, tmp_path) / "selftest.npz")
+    results = engine.run(stored.inputs)
+    assert not mismatches(results, stored)
+    assert len(mismatches({"y": results["y"] * [1, 1, 1, 1, 0, 1], "best": results["best"][::-1]}, stored)) == 2
 
 
 def test_given_inputs_are_stored(tmp_path):

@@ -6,14 +6,17 @@ import shlex
 import numpy as np
 import onnx
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import stoker
-from stoker.verification.comparison import Bar, compare
+from stoker.compiler.auto import DEFAULT_TOLERANCE, relative_error
+from stoker.verification.comparison import Bar, compare, compare_all
 from tests.support.case_models import case_model
 from tests.support.command import command
 from tests.support.onnx_models import build as build_for_cpu
 from tests.support.onnx_models import floats, parse, reference
-from tests.support.precision_models import deep_network, images, residual_network, rows
+from tests.support.precision_models import deep_network, images, plugin_detector, residual_network, rows
 
 DEPTH = 7
 
@@ -86,6 +89,80 @@ def test_detections_may_come_in_another_order_but_not_be_others():
     assert not passes(boxes[:, ::-1], is_ranked=False)
     assert not passes(boxes[:, :, ::-1])
     assert not passes(boxes[:, :15])
+
+
+def head(gain, layout="y = Identity(j)"):
+    """Boxes in pixels beside scores, which are multiplied by `gain`."""
+    text = f"""(float[1,16,8,8] x) => (y) {{ b = Conv(x, u)  l = Conv(x, v)  p = Sigmoid(l)  [scale] s = Mul(p, gain)
+        j = Concat<axis=1>(b, s)  {layout} }}"""
+    arrays = {"u": 60 * floats(4, 16, 1, 1), "v": floats(3, 16, 1, 1) / 4, "rows": np.array([1, 7, 64])}
+    return parse(text, gain=np.float32(gain), **arrays)
+
+
+@pytest.mark.parametrize("layout", ["y = Identity(j)", "r = Reshape(j, rows)  y = Transpose<perm=[0,2,1]>(r)"])
+@pytest.mark.parametrize(("precision", "gain"), [("fp32", 0.99), ("fp16", 0.9), ("int8", 0.5)])
+def test_wrong_scores_do_not_hide_beside_large_boxes(precision, gain, layout):
+    samples = [{"x": floats(1, 16, 8, 8, seed=seed)} for seed in range(3)]
+    sound, broken = (build_for_cpu(head(g, layout), precision=precision, calibration=samples) for g in (1, gain))
+    assert stoker.verify(head(1, layout), sound, inputs=samples)
+    report = stoker.verify(head(1, layout), broken, inputs=samples)
+    assert not report
+    assert "along axis" in str(report)
+    assert report.fault.node == "scale" or "scale" in report.fault.nodes
+
+
+@settings(derandomize=True, deadline=None, max_examples=60)
+@given(st.integers(0, 11), st.booleans(), st.integers(0, 99))
+def test_any_column_of_very_different_ones_is_judged(column, by_norm, seed):
+    want = floats(64, 12, seed=seed) * np.logspace(-1, 3, 12, dtype=np.float32)
+    got, bar = want * (1 + floats(64, 12, seed=seed + 1) / 300), Bar(0.15 if by_norm else 2e-2, by_norm)
+    assert compare("y", got, want, bar, is_chosen=False, is_ranked=False).passed
+    got[:, column] = 0
+    assert not compare("y", got, want, bar, is_chosen=False, is_ranked=False).passed
+
+
+@settings(derandomize=True, deadline=None, max_examples=150)
+@given(
+    st.sampled_from([1, 2, 3, 8, 50]),
+    st.sampled_from([2, 10, 1000]),
+    st.sampled_from([0, 0.01, 1]),
+    st.sampled_from([lambda x: x, lambda x: np.maximum(x, 0), lambda x: 1 / (1 + np.exp(-x))]),
+    st.integers(0, 99),
+)
+def test_channels_that_are_small_by_chance_raise_no_alarm(count, width, variety, function, seed):
+    logits = 3 * (floats(width, seed=seed) + variety * floats(count, width, seed=seed))
+    got, want = function(logits + floats(count, width, seed=seed + 1) / 300), function(logits)
+    if np.abs(got - want).max() <= 2e-2 * np.abs(want).max():
+        assert compare("y", got, want, Bar(2e-2), is_chosen=False, is_ranked=False).passed
+
+
+def test_auto_judges_each_channel_too():
+    want = floats(64, 6) * np.float32([500, 500, 500, 500, 1, 1])
+    assert relative_error({"y": want * np.float32([1, 1, 1, 1, 0, 1])}, {"y": want}) > DEFAULT_TOLERANCE
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_model_with_a_plugin_node_is_checked(precision):
+    report = stoker.verify(plugin_detector(), build_for_cpu(plugin_detector(), precision=precision))
+    assert report
+    assert report.evaluated == ("EfficientNMS_TRT",)
+    assert "Stoker's own definitions stood in" in str(report)
+    report = stoker.verify(plugin_detector(), build_for_cpu(plugin_detector(threshold=2), precision=precision))
+    assert not any(output.passed for output in report.runs[0].outputs)
+    assert report.fault.node == "nms"
+
+
+def test_a_count_of_detections_may_differ_by_one_at_the_threshold():
+    def outputs(count):
+        scores = np.linspace(0.9, 0.3, 50, dtype=np.float32) * (np.arange(50) < count)
+        return {"count": np.int32([[count]]), "scores": scores[None]}
+
+    def verdicts(got):
+        return [each.passed for each in compare_all(got, outputs(8), Bar(2e-2), chosen=got, ranked=got)]
+
+    assert verdicts(outputs(7)) == [True, True]
+    assert verdicts(outputs(4)) == [False, False]
+    assert verdicts(outputs(8) | {"count": np.int32([[7]])}) == [False, True]
 
 
 def test_the_command_fails_saves_the_fault_and_offers_a_cure_that_works(tmp_path, monkeypatch):

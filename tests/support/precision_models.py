@@ -35,3 +35,13 @@ def residual_network(opset=18):
 
 def images(count, seed=0):
     return [{"x": floats(2, 3, 12, 12, seed=100 * seed + number)} for number in range(count)]
+
+
+def plugin_detector(threshold=0.85, shift=0):
+    """Its padded list of detections has about 15 of 300 slots filled. `shift` moves the boxes."""
+    text = f"""(float[1,40,16] x) => (count, kept, scores, labels) {{
+        m = MatMul(x, u)  boxes = Add(m, corners)  l = MatMul(x, v)  p = Sigmoid(l)
+        [nms] count, kept, scores, labels = EfficientNMS_TRT
+            <score_threshold={float(threshold)}, iou_threshold=0.5, max_output_boxes=300>(boxes, p) }}"""
+    corners = np.float32(np.arange(40)[:, None] * 15 + [0, 0, 30, 30] + shift)
+    return parse(text, u=floats(16, 4), v=floats(16, 3) / 3, corners=corners)

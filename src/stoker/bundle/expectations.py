@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 import numpy as np
 
 from stoker.ir.dtypes import FLOATS, Array
 from stoker.ir.evaluate import EvaluationError, evaluate
-from stoker.ir.graph import Model, Value
+from stoker.ir.graph import Model, Primitive, Value
 from stoker.ir.primitives import ReadSizes, Sort, Suppress
+from stoker.ir.sizes import Symbol
 from stoker.runtime import Engine, RunError
+from stoker.runtime.comparison import element_scales, field_scales, list_rows, matched, spare_rows
 from stoker.runtime.conversion import as_input
 from stoker.runtime.engine import with_own_ranks
-from stoker.runtime.selftest import Stored, deviation, sample
+from stoker.runtime.selftest import Stored, errors, sample
 from stoker.runtime.signature import check_names, check_profile, check_shape
 from stoker.samples import made_up_inputs
 
@@ -21,6 +23,7 @@ _TOLERANCES = {"fp32": 1e-3, "tf32": 2e-2, "fp16": 2e-2, "bf16": 5e-2}
 _QUANTIZED_TOLERANCE = 1e-1
 _PERIOD = 2039
 _SEEDS, _PROBES = 4, 3
+_MOST_ENTRIES, _MOST_FIELDS_IN_ALL = 256, 1 << 15
 
 
 def _tolerance(engine: Engine, model: Model) -> float:
@@ -41,24 +44,71 @@ def _outputs(model: Model, inputs: Mapping[str, Array]) -> dict[str, Array]:
     return with_own_ranks(dict(zip(model.output_names, map(np.asarray, results), strict=True)))
 
 
-def _makes_decisions(model: Model) -> bool:
-    chooses = any(isinstance(node.primitive, Sort | Suppress | ReadSizes) for node in model.graph.walk())
-    return chooses or any(value.dtype not in FLOATS for value in model.graph.outputs)
+def _outputs_after(model: Model, *kinds: type[Primitive]) -> set[str]:
+    """The outputs whose values or shapes depend on a primitive of these kinds."""
+    found: set[Value | Symbol] = set()
+    for node in model.graph.walk():
+        inner = (value for body in node.primitive.bodies for value in body.outputs)
+        if isinstance(node.primitive, kinds) or not found.isdisjoint([*node.inputs, *inner, *node.symbols()]):
+            found.update(node.outputs, node.primitive.defines)
+    return {name for name, value in zip(model.output_names, model.graph.outputs, strict=True) if value in found}
+
+
+def _scales(output: Array, probes: Sequence[Array], tolerance: float) -> Array | None:
+    """For a `sample` of an output: infinite where a probe differs abruptly. None if a probe has another shape."""
+    if any(probe.shape != output.shape for probe in probes):
+        return None
+    scales = sample(np.maximum(element_scales(output), 1e-6) * (output.dtype.kind not in "iub"))
+    for probe in probes:
+        scales[errors(sample(probe), sample(output), scales) > 5 * tolerance] = np.inf
+    return scales.astype(np.float32)
+
+
+def _sure_entries(output: Array, probes: Sequence[Array], tolerance: float) -> tuple[Array, Array, list[int]]:
+    """Some entries of a list that every probe has too, their fields' scales, and its least and greatest length."""
+    rows, *others = (list_rows(each, output.shape) for each in (output, *probes))
+    scales, lengths = field_scales(rows) * (output.dtype.kind not in "iub"), [len(each) for each in (rows, *others)]
+    rows = rows[:: max(len(rows) // _MOST_ENTRIES, rows.size // _MOST_FIELDS_IN_ALL) + 1]
+    for other in others:
+        rows = rows[matched(other, rows, scales * tolerance)]
+    return rows, scales, [min(lengths), max(lengths)]
+
+
+def _is_count(output: Array, lengths: Container[int]) -> bool:
+    """Whether it holds each image's number of detections."""
+    return output.dtype.kind == "i" and output.size > 0 and output.shape[1:] in ((), (1,)) and output.sum() in lengths
 
 
 def _for_inputs(model: Model, inputs: Mapping[str, Array], tolerance: float) -> Stored:
-    """Leaves out the outputs that a near tie decides: those that noise in the inputs changes abruptly."""
+    """Noise in the inputs shows what near ties decide: it changes those elements and entries abruptly."""
     outputs, random = _outputs(model, inputs), np.random.default_rng(0)
 
     def nudged(array: Array) -> Array:
         noise = 1 + tolerance / 10 * random.standard_normal(array.shape, np.float32)
         return np.asarray(array * noise).astype(array.dtype) if array.dtype in FLOATS else array
 
-    for _ in range(_PROBES if _makes_decisions(model) else 0):
-        probe = _outputs(model, {name: nudged(array) for name, array in inputs.items()})
-        outputs = {name: array for name, array in outputs.items() if deviation(probe[name], array) <= 5 * tolerance}
+    detections, ranked = _outputs_after(model, Suppress), _outputs_after(model, Suppress, Sort, ReadSizes)
+    lengths = {len(list_rows(x, x.shape)) for name, x in outputs.items() if name in detections and x.dtype in FLOATS}
+    decides = bool(ranked) or any(value.dtype not in FLOATS for value in model.graph.outputs)
+    probed = [_outputs(model, {name: nudged(x) for name, x in inputs.items()}) for _ in range(_PROBES * decides)]
+    samples, scales, lists = {}, {}, {}
+    for name, output in outputs.items():
+        probes = [each[name] for each in probed]
+        found = _scales(output, probes, tolerance)
+        if found is not None and name in detections and _is_count(output, lengths):
+            moved = max(np.abs(probe - output).max() for probe in probes) + spare_rows(int(output.sum()), tolerance)
+            samples[name], scales[name] = sample(output), np.full_like(found, (int(moved) + 0.5) / tolerance)
+        elif found is None or name in detections or (name in ranked and np.isinf(found).any()):
+            samples[name], scales[name], lists[name] = _sure_entries(output, probes, tolerance)
+        else:
+            samples[name], scales[name] = sample(output), found
     shapes = {name: list(array.shape) for name, array in outputs.items()}
-    return Stored(dict(inputs), shapes, {name: sample(array) for name, array in outputs.items()}, tolerance)
+    return Stored(dict(inputs), shapes, samples, tolerance, scales, lists)
+
+
+def _sure_outputs(stored: Stored) -> int:
+    """How many outputs have something to compare."""
+    return sum(bool(stored.samples[name].size and np.isfinite(stored.scales[name]).any()) for name in stored.shapes)
 
 
 def _check_shapes(engine: Engine, inputs: Mapping[str, Array]) -> None:
@@ -90,6 +140,6 @@ def expectations(
         except EvaluationError as error:
             advice = "Give the self-test real ones, with --input NAME=FILE."
             raise RunError(f"the model does not take made-up inputs: {error}\n  {advice}") from None
-        if len(trials[-1].shapes) == len(engine.outputs):
+        if _sure_outputs(trials[-1]) == len(engine.outputs):
             break
-    return max(trials, key=lambda stored: len(stored.shapes))
+    return max(trials, key=_sure_outputs)

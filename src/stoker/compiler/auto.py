@@ -22,9 +22,10 @@ from stoker.quantize.calibration import Builder
 from stoker.quantize.insertion import Group
 from stoker.quantize.samples import Sample, read_samples
 from stoker.runtime import Engine, InputError, RunError
+from stoker.runtime.comparison import channel_error
 
 DEFAULT_TOLERANCE = 0.1
-"""The worst relative L2 error allowed on any output. It keeps a cosine of 0.995."""
+"""The worst relative L2 error allowed on any output or channel. It keeps a cosine of 0.995."""
 
 _HOLD_OUT_EVERY = 4
 _MOST_HELD_OUT = 32
@@ -46,16 +47,14 @@ class Mix:
 
 
 def relative_error(outputs: Mapping[str, Array], reference: Mapping[str, Array]) -> float:
-    """The largest relative L2 error of any output; for integers, the share of elements that differ."""
+    """The largest relative L2 error of any output or channel; for integers, the share of elements that differ."""
 
     def of(got: Array, want: Array) -> float:
         if got.shape != want.shape:
             return 1.0
         if want.dtype.kind in "iub":
             return float(np.mean(got != want)) if want.size else 0.0
-        got, want = got.astype(np.float64), want.astype(np.float64)
-        differs, size = got != want, float(np.linalg.norm(want[np.isfinite(want)]))
-        return float(np.linalg.norm(got[differs] - want[differs])) / max(size, 1e-30)
+        return channel_error(got, want, by_norm=True)[0]
 
     return float(np.max([of(outputs[name], want) for name, want in reference.items()]))
 

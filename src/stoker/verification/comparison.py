@@ -3,17 +3,25 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from stoker.ir.dtypes import Array
+from stoker.runtime.comparison import (
+    channel_error,
+    field_scales,
+    list_rows,
+    matched,
+    range_error,
+    spare_rows,
+    tied_share,
+)
 from stoker.verification.report import Comparison
 
 _TOP = 5
-_MOST_FIELDS = 8
 _MOST_DETECTIONS = 20_000
-_TINY = 1e-30
 
 
 @dataclass(frozen=True)
@@ -23,32 +31,24 @@ class Bar:
     tolerance: float
     by_norm: bool = False
     """Bytes err a little everywhere and now and then by much, so they are judged by the L2 norm and not the worst."""
-
-    @property
-    def share(self) -> float:
-        """How many of the choices that a model makes among near ties may fall the other way."""
-        return self.tolerance if self.tolerance <= 1e-3 else min(5 * self.tolerance, 0.25)
+    channel_tolerance: float | None = None
+    """Where a model rounds to bytes by itself, each channel is judged by the L2 norm, within this."""
 
 
-def difference(got: Array, want: Array) -> Array:
-    """Zero where both hold the same infinity, and NaN where either is NaN."""
-    got, want = got.astype(np.float64), want.astype(np.float64)
-    return np.asarray(np.subtract(got, want, out=np.zeros_like(got), where=got != want))
-
-
-def peak(array: Array) -> float:
-    """The largest finite magnitude."""
-    magnitudes = np.abs(array.astype(np.float64))
-    return float(magnitudes.max(initial=0, where=np.isfinite(magnitudes)))
-
-
-def worst_error(got: Array, want: Array) -> float:
-    return float(np.abs(difference(got, want)).max(initial=0)) / max(peak(want), _TINY)
-
-
-def norm_error(got: Array, want: Array) -> float:
-    want = want.astype(np.float64)
-    return float(np.linalg.norm(difference(got, want))) / max(float(np.linalg.norm(want[np.isfinite(want)])), _TINY)
+def compare_all(
+    got: Mapping[str, Array], want: Mapping[str, Array], bar: Bar, *, chosen: Container[str], ranked: Container[str]
+) -> Iterator[Comparison]:
+    lists = [name for name, array in want.items() if name in ranked and array.dtype.kind == "f"]
+    lengths = {tuple(len(list_rows(side[name], want[name].shape)) for side in (got, want)) for name in lists}
+    for name, array in want.items():
+        found = compare(name, got[name], array, bar, is_chosen=name in chosen, is_ranked=name in ranked)
+        # The number of detections follows its list, whose own comparison allows for those at the threshold.
+        is_count = name in ranked and array.dtype.kind in "iu" and got[name].shape == array.shape
+        if not found.passed and is_count and (got[name].sum(), array.sum()) in lengths:
+            total, apart = max(int(array.sum()), 1), float(np.abs(got[name].astype(np.int64) - array).sum())
+            spare = spare_rows(total, bar.tolerance)
+            found = Comparison(name, apart <= spare, "share by which the count differs", apart / total, spare / total)
+        yield found
 
 
 def compare(name: str, got: Array, want: Array, bar: Bar, *, is_chosen: bool, is_ranked: bool) -> Comparison:
@@ -62,21 +62,36 @@ def compare(name: str, got: Array, want: Array, bar: Bar, *, is_chosen: bool, is
         measure = f"{got.dtype.name}{list(got.shape)} for {want.dtype.name}{list(want.shape)}; error"
         direct = Comparison(name, False, measure, math.inf, 0)
     elif is_float:
-        measure, error = (
-            ("relative L2 error", norm_error(got, want))
-            if bar.by_norm
-            else ("error over range", worst_error(got, want))
-        )
-        direct = Comparison(name, error <= bar.tolerance, measure, error, bar.tolerance, *_likeness(got, want))
+        direct = _compare_floats(name, got, want, bar)
     else:
-        error, limit = float(np.mean(got != want)) if want.size else 0.0, bar.share if is_chosen else 0
+        count = max(len(list_rows(x, ())) for x in (got, want)) if is_ranked else want.size
+        error, limit = int((got != want).sum()) / max(count, 1), tied_share(bar.tolerance) if is_chosen else 0
         direct = Comparison(name, error <= limit, "share of integers that differ", error, limit)
     if direct.passed or not is_ranked or got.dtype != want.dtype or got.ndim != want.ndim:
         return direct
-    unmatched = _unmatched(got, want, bar.tolerance * peak(want) if is_float else 0)
-    if unmatched is None:
+    ours, theirs = list_rows(got, want.shape), list_rows(want, want.shape)
+    most = max(len(ours), len(theirs))
+    if not 0 < most <= _MOST_DETECTIONS:
         return direct
-    return Comparison(name, unmatched <= bar.share, "share of rows with no match in any order", unmatched, bar.share)
+    unmatched = most - matched(ours, theirs, field_scales(theirs) * bar.tolerance * is_float).sum()
+    spare = spare_rows(most, bar.tolerance)
+    measure = "share of rows with no match in any order"
+    return Comparison(name, bool(unmatched <= spare), measure, float(unmatched / most), spare / most)
+
+
+def _compare_floats(name: str, got: Array, want: Array, bar: Bar) -> Comparison:
+    by_norm, limit = bar.by_norm, bar.tolerance
+    if bar.channel_tolerance is None:
+        error, place = channel_error(got, want, by_norm)
+    else:
+        error, place = channel_error(got, want, by_norm=True)
+        if place is not None and error > max(bar.channel_tolerance, limit):
+            by_norm, limit = True, bar.channel_tolerance
+        else:
+            error, place = range_error(got, want), None
+    measure = "relative L2 error" if by_norm else "error over range"
+    measure += "" if place is None else f" (at {place[1]} along axis {place[0]})"
+    return Comparison(name, error <= limit, measure, error, limit, *_likeness(got, want))
 
 
 def _likeness(got: Array, want: Array) -> tuple[float | None, float | None, float | None]:
@@ -91,18 +106,3 @@ def _likeness(got: Array, want: Array) -> tuple[float | None, float | None, floa
     ours, theirs = (np.argsort(-np.atleast_2d(x), axis=1, kind="stable")[:, :_TOP] for x in (got, want))
     shared = (ours[:, :, None] == theirs[:, None, :]).any(2)
     return cosine, float(np.mean(ours[:, 0] == theirs[:, 0])), float(shared.mean())
-
-
-def _unmatched(got: Array, want: Array, allowed: float) -> float | None:
-    """The share of rows that have no partner. A short last axis holds a row's fields, such as a box's corners."""
-    has_fields = want.ndim > 1 and got.shape[-1] == want.shape[-1] and 0 < want.shape[-1] <= _MOST_FIELDS
-    ours, theirs = (x.reshape(-1, want.shape[-1] if has_fields else 1).astype(np.float64) for x in (got, want))
-    most = max(len(ours), len(theirs))
-    if not 0 < most <= _MOST_DETECTIONS:
-        return None
-    free, matched = np.ones(len(ours), bool), 0
-    for row in theirs if len(ours) else ():
-        distances = np.where(free, np.abs(ours - row).max(1), np.inf)
-        if distances[nearest := int(distances.argmin())] <= allowed:
-            free[nearest], matched = False, matched + 1
-    return 1 - matched / most

@@ -14,12 +14,13 @@ import numpy as np
 import onnx
 
 from stoker.ir.dtypes import FLOAT16, HALVES, Array
+from stoker.onnx.writing import value_info
 from stoker.optimize.precision_ranges import FP16_MAX
 from stoker.runtime import Engine
+from stoker.runtime.comparison import channel_error, norm_error, peak
 from stoker.runtime.engine_file import save_atomically
-from stoker.verification.comparison import norm_error, peak
 from stoker.verification.reference import names_read
-from stoker.verification.replay import Observation, Replay, declared, nodes_behind
+from stoker.verification.replay import Observation, Replay, nodes_behind
 from stoker.verification.report import Fault
 
 _PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum", "ConvInteger", "MatMulInteger")
@@ -45,7 +46,7 @@ def _name(node: onnx.NodeProto) -> str:
 
 def _suspect(item: Observation, want: Array, engine_precision: str) -> _Suspect:
     got = item.array
-    error = norm_error(got, want) if got.shape == want.shape else math.inf
+    error = channel_error(got, want, by_norm=True)[0] if got.shape == want.shape else math.inf
     # An engine rounds in places that have no name, such as on the way into a multiplier.
     precisions = [item.precision, engine_precision, "fp16" if item.stored in HALVES else "fp32"]
     precisions += ["int8"] if item.stored.itemsize == 1 else []
@@ -118,7 +119,7 @@ class _Examination:
         if observation.encoding is None or want.shape != observation.array.shape:
             return None
         low, high = observation.encoding.bounds(want.shape)
-        if norm_error(np.clip(want, low, high), want) < self._suspect.error / 2:
+        if norm_error(np.clip(want, low, high), want) < norm_error(observation.array, want) / 2:
             return None
         detail = (
             f"The tensor '{self._tensor}' reaches {peak(want):.3g}, but its 8-bit range ends at "
@@ -167,11 +168,12 @@ def save_fault(model: onnx.ModelProto, found: Replay, fault: Fault, path: Path) 
     nodes = nodes_behind(model.graph, fault.tensor, found.given)
     read = {name for node in nodes for name in names_read(node)}
     inputs = {name: array for name, array in found.given.items() if name in read}
+    result = found.expected[fault.tensor]
     graph = onnx.helper.make_graph(
         nodes,
         f"the fault at {fault.node}",
-        [declared(name, array) for name, array in inputs.items()],
-        [declared(fault.tensor, found.expected[fault.tensor])],
+        [value_info(name, array.dtype, array.shape) for name, array in inputs.items()],
+        [value_info(fault.tensor, result.dtype, result.shape)],
         [tensor for tensor in model.graph.initializer if tensor.name in read],
     )
     small = onnx.helper.make_model(

@@ -12,6 +12,7 @@ import numpy as np
 import onnx
 
 from stoker.ir.dtypes import HALVES, Array, DType
+from stoker.onnx.writing import value_info
 from stoker.quantize.encodings import Encoding
 from stoker.runtime import Engine, RunError
 from stoker.runtime.context import Pause
@@ -73,10 +74,6 @@ def _giving_everything(model: onnx.ModelProto) -> onnx.ModelProto:
     return copy
 
 
-def declared(name: str, array: Array) -> onnx.ValueInfoProto:
-    return onnx.helper.make_tensor_value_info(name, onnx.helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
-
-
 def replay(model: onnx.ModelProto, engine: Engine, inputs: Mapping[str, Array]) -> Replay:
     exposed = _giving_everything(model)
     plain = {name: x for name, x in Reference(exposed).run(inputs).items() if isinstance(x, np.ndarray)}
@@ -93,7 +90,7 @@ def replay(model: onnx.ModelProto, engine: Engine, inputs: Mapping[str, Array]) 
         node.output[:] = [_REPLAYED.format(name) if name in given else name for name in node.output]
     for output in exposed.graph.output:
         output.name = _REPLAYED.format(output.name) if output.name in given else output.name
-    exposed.graph.input.extend(declared(name, array) for name, array in given.items())
+    exposed.graph.input.extend(value_info(name, array.dtype, array.shape) for name, array in given.items())
     try:
         results = Reference(exposed).run({**inputs, **given})
         expected = {name: results[_REPLAYED.format(name) if name in given else name] for name in plain}

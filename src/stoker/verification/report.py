@@ -61,6 +61,8 @@ class Report:
     precision: str
     runs: tuple[Run, ...]
     fault: Fault | None
+    evaluated: tuple[str, ...] = ()
+    """The operators that onnxruntime lacks, for which Stoker's own definitions were evaluated in NumPy."""
 
     @property
     def passed(self) -> bool:
@@ -82,6 +84,11 @@ class Report:
             lines += [f"{run.label}: {shapes}", *map(_describe, run.outputs)]
         verdict = "matches" if self.passed else "does NOT match"
         lines.append(f"The {self.precision} engine on {self.device} {verdict} onnxruntime.")
+        if self.evaluated:
+            lines.append(
+                f"onnxruntime cannot run {', '.join(self.evaluated)}, so Stoker's own definitions stood in, evaluated "
+                "in NumPy. That checks their kernels, but not their meaning."
+            )
         if fault := self.fault:
             lines.append(f"The first node to go wrong is '{fault.node}' ({fault.operator}): {fault.cause}.")
             lines.append(f"  {fault.detail}")

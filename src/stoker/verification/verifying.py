@@ -15,7 +15,7 @@ from stoker.ir.dtypes import Array
 from stoker.quantize.samples import Samples, read_samples
 from stoker.runtime import Engine, RunError
 from stoker.samples import made_up_inputs
-from stoker.verification.comparison import Bar, compare
+from stoker.verification.comparison import Bar, compare_all
 from stoker.verification.diagnosis import diagnose, save_fault
 from stoker.verification.draws import with_draws_fixed
 from stoker.verification.reference import Reference, downstream_of, nodes_within
@@ -26,12 +26,12 @@ _BARS = {
     "fp32": Bar(1e-3),
     "tf32": Bar(2e-2),
     "fp16": Bar(2e-2),
-    "rounded at run time": Bar(5e-2),
+    "rounded at run time": Bar(5e-2, channel_tolerance=0.2),
     "bf16": Bar(5e-2, by_norm=True),
     "int8": Bar(0.15, by_norm=True),
     "fp8": Bar(0.15, by_norm=True),
 }
-_RANKING = ("NonMaxSuppression", "TopK", "EfficientNMS_TRT", "BatchedNMS_TRT", "BatchedNMSDynamic_TRT")
+_RANKING = ("NonMaxSuppression", "TopK")
 _CHOOSING = ("ArgMax", "ArgMin", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Round", "QuantizeLinear")
 _SIZES = ("smallest", "usual", "largest")
 
@@ -83,8 +83,8 @@ def verify_engine(
     _check_kinship(model, engine)
     is_random, source = engine.header.get("is_random"), model
     reference, bar = None if is_random else Reference(model), _bar(model, engine, tolerance)
-    ranked, chosen = downstream_of(model.graph, _RANKING), downstream_of(model.graph, (*_RANKING, *_CHOOSING))
     runs: list[Run] = []
+    evaluated: dict[str, None] = {}
     failing: tuple[onnx.ModelProto, Mapping[str, Array]] | None = None
     for label, sample in _made_up(engine) if inputs is None else read_samples(inputs, engine.inputs, "input set"):
         if reference is None or is_random:
@@ -97,10 +97,11 @@ def verify_engine(
             reference.run(sample)  # If this fails too, the inputs are at fault.
             outputs: tuple[Comparison, ...] = (Comparison("the run", False, f"{error}; error", math.inf, 0),)
         else:
-            outputs = tuple(
-                compare(name, got[name], want, bar, is_chosen=name in chosen, is_ranked=name in ranked)
-                for name, want in reference.run(sample).items()
-            )
+            want = reference.run(sample)
+            evaluated |= reference.stood_in_for
+            ranked = downstream_of(model.graph, _RANKING, reference.sorted)
+            chosen = downstream_of(model.graph, _CHOOSING, ranked)
+            outputs = tuple(compare_all(got, want, bar, chosen=chosen, ranked=ranked))
         runs.append(Run(label, {name: array.shape for name, array in sample.items()}, outputs))
         if failing is None and not runs[-1].passed:
             failing = model, sample
@@ -116,4 +117,4 @@ def verify_engine(
             fault = dataclasses.replace(fault, saved=str(fault_path))
     if is_random:
         engine.seed()
-    return Report(engine.device, engine.header["precision"], tuple(runs), fault)
+    return Report(engine.device, engine.header["precision"], tuple(runs), fault, tuple(evaluated))

@@ -23,7 +23,7 @@ TWO_ISLANDS = model_of((1, 4, 8, 8), "conv = Conv(x, w) erf = Erf(conv) y = Relu
         "y = Mish(e)",
         "y = Gelu(e)",
         'y = Gelu<approximate="tanh">(e)',
-        "y = LayerNormalization(e, w, w)",
+        "s = Add(e, x) y = LayerNormalization(s, w, w)",
         "y = ReduceMin<noop_with_empty_axes=0>(e, i)",
         "u = Unsqueeze(e, i) y = Squeeze(u, i)",
         "s, y = Split<axis=2, num_outputs=2>(e)",

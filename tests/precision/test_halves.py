@@ -110,6 +110,14 @@ def test_a_bounded_gate_or_a_normalised_product_stays_in_fp16(spelling):
     assert products(build_for_cpu(gated(spelling), precision="fp16"))["down"] == "fp16"
 
 
+@pytest.mark.parametrize("target", ["sm_53", "sm_90"])
+def test_a_gate_compiles_for_gpus_with_and_without_bf16(target, caplog):
+    pytest.importorskip("triton")
+    engine = stoker.build(gated("g = Mul(a, b)"), precision="fp16", target=target, optimization_level=0)
+    assert products(engine)["down"] == "bf16"
+    assert not [record.getMessage() for record in caplog.records if record.module in ("compile", "tasks")]
+
+
 def test_samples_return_a_small_product_to_fp16():
     engine = build_for_cpu(gated("g = Mul(a, b)"), precision="fp16", calibration=[{"x": floats(32, 32)}])
     assert products(engine)["down"] == "fp16"

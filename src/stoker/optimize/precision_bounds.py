@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from stoker.ir import primitives as p
-from stoker.ir.dtypes import FLOATS, extremes
+from stoker.ir.dtypes import FLOATS, INTEGERS, extremes
 from stoker.ir.graph import Node, Value
 
 
@@ -38,7 +38,7 @@ def bounds_of_result(node: Node, bounds: Callable[[Value], Bounds]) -> Bounds:
     match node.primitive:
         case p.Map("cast") if (source := node.inputs[0].dtype) not in FLOATS:
             # Wider integers that become floats are masks, as a rule.
-            return Bounds(*extremes(source)) if source.name in ("int8", "uint8") else Bounds(0, 1)
+            return Bounds(*extremes(source)) if source in INTEGERS and source.itemsize <= 2 else Bounds(0, 1)
         case p.Map("mul") if node.inputs[0] is node.inputs[1]:
             return Bounds(0, bounds(node.inputs[0]).times(bounds(node.inputs[0])).high)
         case p.Map(op) if op not in ("where", "cast"):

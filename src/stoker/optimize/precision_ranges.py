@@ -85,9 +85,9 @@ class Ranges:
 
     def _judge_rounds(self, body: Graph, initial: tuple[Value, ...]) -> None:
         """A carried value is as wide as what any round gives it."""
-        carried = {x: self[first] for x, first in zip(body.inputs, initial, strict=True)}
+        carried = {x: max(self[x], self[first]) for x, first in zip(body.inputs, initial, strict=True)}
         while True:
-            self._known.update({x: max(judged, Range.PRECISE) for x, judged in carried.items()})
+            self._known.update(carried)
             self._judge(body)
             carried = {x: self[y] for x, y in zip(body.inputs, body.outputs, strict=False) if self[y] > self[x]}
             if not carried:
@@ -149,7 +149,8 @@ class Ranges:
     def _may_grow(self, node: Node, *, divides: bool) -> bool:
         """Whether neither factor is a constant, a gate, or an input that is broadcast, as masks and tables are."""
         first, last = node.inputs
-        if any(x.array is not None or (self[x] is Range.PRECISE and x.count != node.output.count) for x in node.inputs):
+        broadcast = [self[x] for x in node.inputs if x.count != node.output.count]
+        if broadcast == [Range.PRECISE] or any(x.array is not None for x in node.inputs):
             return False
         factors = [self._bounds_of(last).inverse()] if divides else map(self._bounds_of, (first, last))
         return all(factor.peak > _LARGEST_GATE for factor in factors)
@@ -172,8 +173,8 @@ class Ranges:
                 first in self._statistics and first.count != node.output.count
             )
             return self._of_scaled(node, *((last, first) if is_first_factor else (first, last)), divides=False)
-        if self._bounds_of(node.output).peak <= _SAFE_PEAK:
-            return min(Range.ACTIVATION, self._widest(node.inputs))
+        if self._widest(node.inputs) is Range.PRODUCT and self._bounds_of(node.output).peak <= _SAFE_PEAK:
+            return Range.ACTIVATION
         is_guarded = op == "where" and all(viewed(x).array is None for x in node.inputs[1:])
         is_capped = op == "min" and any(self[x] is Range.CONSTANT for x in node.inputs)
         others = self._widest(tuple(x for x in node.inputs if self[x] is not Range.UNBOUNDED))

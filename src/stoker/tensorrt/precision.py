@@ -11,6 +11,7 @@ from stoker.errors import OptionError
 from stoker.onnx.definitions import node_name
 from stoker.quantize.cache import format_cache, parse_cache
 from stoker.quantize.layers import has_quantized_nodes
+from stoker.quantize.nesting import values_of
 from stoker.quantize.statistics import PERCENTILE
 from stoker.runtime import cuda
 from stoker.runtime.tensorrt import BuilderFlag, CalibrationAlgoType
@@ -95,8 +96,7 @@ def peak_of(ranges: Mapping[str, float], config: IBuilderConfig, tensor: TensorR
 
 
 def _value_names(model: ir.Model) -> set[str | None]:
-    nodes = ir.traversal.RecursiveGraphIterator(model.graph)
-    return {value.name for value in (*model.graph.inputs, *(value for node in nodes for value in node.outputs))}
+    return {value.name for graph in model.graphs() for value in values_of(graph)}
 
 
 def _in_model(ranges: Mapping[str, float], config: IBuilderConfig, model: ir.Model) -> dict[str, float]:

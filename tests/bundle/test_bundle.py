@@ -13,7 +13,8 @@ import pytest
 import stoker
 from stoker.cli import main
 from stoker.runtime import host
-from stoker.runtime.selftest import mismatches, pack, read_stored
+from stoker.runtime.selftest import mismatches, pack, read_stored, run_selftest
+from tests.support.c_runtime import frame_loop
 from tests.support.case_models import case_model
 from tests.support.onnx_models import build, parse
 from tests.support.precision_models import plugin_detector
@@ -70,6 +71,15 @@ def test_the_self_test_and_the_example_run(detector, python):
     done = python("/", detector / "selftest.py")
     assert done.returncode == 0 and done.stdout.endswith(" ms\nPASS\n") and "in any order" in done.stdout, done
     assert "labels int64" in python(detector, "example.py").stdout
+
+
+def test_the_self_test_checks_the_c_runtime_too(detector, tmp_path, capsys):
+    paths = str(detector / "my model.engine"), str(detector / "selftest.npz")
+    assert run_selftest(*paths, frame_loop()) == 0
+    assert run_selftest(*paths, shutil.which("true")) == 1
+    assert run_selftest(*paths, tmp_path / "missing") == 1
+    printed = capsys.readouterr().out
+    assert "FAIL: in C, output" in printed and "FAIL: cannot run" in printed
 
 
 def test_the_runtime_is_the_very_files(detector):

@@ -2,6 +2,10 @@
 
 import json
 import math
+import os
+import re
+import subprocess
+import tempfile
 import time
 import zipfile
 from typing import Any, Dict, List, Mapping, NamedTuple, Optional
@@ -9,7 +13,7 @@ from typing import Any, Dict, List, Mapping, NamedTuple, Optional
 import numpy as np
 
 from .comparison import difference, list_rows, matched, peak, spare_rows, tied_share
-from .engine import Engine, load
+from .engine import Engine, load, with_own_ranks
 from .errors import EngineFileError, StokerError
 from .program import Settings
 from .tables import dtype_named
@@ -126,20 +130,42 @@ def latency(engine: Engine, inputs: Mapping[str, np.ndarray]) -> float:
     return float(np.median(times))
 
 
-def _problem(engine_path: str, data_path: str) -> Optional[str]:
+def _run_in_c(program: str, engine_path: str, engine: Engine, inputs: Mapping[str, np.ndarray]) -> Dict[str, Any]:
+    """The outputs that `frame_loop`, the C runtime's example, gives."""
+    with tempfile.TemporaryDirectory() as folder:
+        command = [os.path.abspath(program), engine_path, "--frames", "1", "--seed", "0", "--save", folder]
+        for number, (name, array) in enumerate(inputs.items()):
+            array.tofile(f"{folder}/input{number}")
+            command += ["--input", f"{name}={folder}/input{number}"]
+            command += ["--shape", f"{name}={'x'.join(map(str, array.shape))}"]
+        try:
+            printed = subprocess.check_output(command)
+        except (OSError, subprocess.CalledProcessError) as error:
+            reason = getattr(error, "strerror", "it failed")
+            raise StokerError(f"cannot run '{program}': {reason}. README.md says how to build frame_loop.") from None
+        outputs, shapes = engine.file.directory.outputs, re.findall(rb": \w+ (\[[\d, ]*\])$", printed, re.MULTILINE)
+        results = {
+            tensor.name: np.fromfile(f"{folder}/{number}.bin", tensor.dtype).reshape(json.loads(shape.decode()))
+            for number, (tensor, shape) in enumerate(zip(outputs, shapes))
+        }
+    return with_own_ranks(results)
+
+
+def _problem(engine_path: str, data_path: str, program: Optional[str]) -> Optional[str]:
     engine, stored = load(engine_path, Settings(repeats_draws=True)), read_stored(data_path)
     print(f"Loaded for {engine.device} ({engine.target['name']}).")
     results = engine.run(stored.inputs)
+    in_c = mismatches(_run_in_c(program, engine_path, engine, stored.inputs), stored) if program else []
     for name in stored.lists:
         print(f"Output '{name}' is compared in any order, by {len(stored.samples[name])} entries and by its length.")
     print(f"Latency: {latency(engine, stored.inputs) * 1e3:.3f} ms")
-    return "; ".join(mismatches(results, stored)) or None
+    return "; ".join(mismatches(results, stored) + [f"in C, {problem}" for problem in in_c]) or None
 
 
-def run_selftest(engine_path: str, data_path: str) -> int:
-    """Prints the result, and returns the exit status."""
+def run_selftest(engine_path: str, data_path: str, program: Optional[str] = None) -> int:
+    """Prints the result, and returns the exit status. `program` is the C example, which is then checked too."""
     try:
-        problem = _problem(engine_path, data_path)
+        problem = _problem(engine_path, data_path, program)
     except StokerError as error:
         problem = str(error)
     print(f"FAIL: {problem}" if problem else "PASS")

@@ -1,9 +1,10 @@
 /* Runs an engine frame after frame, as a camera's program would. It compiles as C and as C++.
  *
  *     frame_loop ENGINE [--frames N] [--device cpu|cuda] [--shape NAME=1x3x224x224] [--input NAME=FILE] [--save FOLDER]
+ *                       [--seed N]
  *
  * An input's file holds its raw elements; one without a file is zeros. --save writes the last frame's outputs as
- * FOLDER/0.bin, FOLDER/1.bin and so on.
+ * FOLDER/0.bin, FOLDER/1.bin and so on. With --seed, random operators draw the same numbers in every frame.
  */
 #define _POSIX_C_SOURCE 200809L
 #include <stdio.h>
@@ -37,7 +38,8 @@ static const char *option(char **arguments, const char *flag, const char *name) 
 static int check_options(const stoker_engine *engine, char **arguments) {
     for (; arguments[0]; arguments += 2) {
         char *pair[] = {arguments[0], arguments[1], NULL};
-        int is_known = option(pair, "--frames", NULL) || option(pair, "--device", NULL) || option(pair, "--save", NULL);
+        int is_known = option(pair, "--frames", NULL) || option(pair, "--device", NULL) ||
+                       option(pair, "--save", NULL) || option(pair, "--seed", NULL);
         for (int tensor = 0; tensor < stoker_tensor_count(engine); tensor++) {
             const stoker_tensor *info = stoker_tensor_at(engine, tensor);
             is_known |= info->is_input && (option(pair, "--shape", info->name) || option(pair, "--input", info->name));
@@ -108,7 +110,7 @@ static double seconds(void) {
 }
 
 static int loop(const stoker_engine *engine, stoker_context *context, char **arguments, buffer *memory) {
-    const char *given = option(arguments, "--frames", NULL);
+    const char *given = option(arguments, "--frames", NULL), *seed = option(arguments, "--seed", NULL);
     long frames = given ? strtol(given, NULL, 10) : 100;
     int inputs = 0, count = stoker_tensor_count(engine);
     if (frames < 1) return complain("--frames must be a positive number, not ", given);
@@ -116,8 +118,10 @@ static int loop(const stoker_engine *engine, stoker_context *context, char **arg
         if (prepare_input(context, inputs, stoker_tensor_at(engine, inputs), arguments, &memory[inputs])) return 1;
     if (run_frame(engine, context, memory)) return 1; /* The first frame allocates memory, and is not timed. */
     double start = seconds();
-    for (long frame = 0; frame < frames; frame++)
+    for (long frame = 0; frame < frames; frame++) {
+        if (seed) stoker_seed(context, strtoull(seed, NULL, 10));
         if (run_frame(engine, context, memory)) return 1;
+    }
     double each = (seconds() - start) / (double)frames;
     for (int tensor = inputs; tensor < count; tensor++)
         if (show_output(context, tensor, stoker_tensor_at(engine, tensor), memory[tensor],
@@ -136,7 +140,7 @@ int main(int count, char **arguments) {
         (sscanf(device, "cuda:%9d%c", &ordinal, &extra) != 1 || ordinal < 0)) {
         fputs(
             "usage: frame_loop ENGINE [--frames N] [--device cpu|cuda|cuda:N] [--shape NAME=1x3x224x224] "
-            "[--input NAME=FILE] [--save FOLDER]\n",
+            "[--input NAME=FILE] [--save FOLDER] [--seed N]\n",
             stderr);
         return 2;
     }

@@ -33,7 +33,8 @@ def _estimates(region: Region, arithmetic: Arithmetic, setting: Setting) -> Iter
         most_keys = max(sizes.bounds(k.shape[2])[1], LEAST)
         if rows >= 2 * max(queries, LEAST) or step >= 2 * most_keys or (not is_fast and rows * step > 64 * 32):
             continue
-        steps, warps = -(-keys // step), (8 if rows * (step + width) > 128 * 128 else 4)
+        # A warp takes at least 16 whole rows, so with fewer than 128 rows a second warpgroup only repeats the first.
+        steps, warps = -(-keys // step), (8 if rows == 128 and step + width > 128 else 4)
         stages = min(steps, 3) if is_fast else 1
         shared = (rows * (depth + step) + stages * step * (depth + width)) * itemsize
         if shared > gpu.shared_bytes_per_block or rows * (step + width) > 192 * 32 * warps:

@@ -5,11 +5,13 @@ import functools
 import numpy as np
 import pytest
 
+import stoker
 from tests.support import single_nodes
 from tests.support.onnx_models import floats
-from tests.support.single_nodes import fed
+from tests.support.single_nodes import assert_close, fed, standard
 
 check = functools.partial(single_nodes.check, domain="com.microsoft")
+run = functools.partial(single_nodes.run, domain="com.microsoft")
 TOKENS = fed(floats(2, 5, 8), 0, 1)
 MASKS = {
     "none": None,
@@ -95,3 +97,76 @@ def test_standard_attention_of_any_size():
     single_nodes.check("Attention", TOKENS, new, new, None, cache, cache, is_causal=1, outputs=3, opset=23, **heads)
     positions = fed(np.int64([[0, 1, 2, 3, 4], [4, 5, 6, 7, 8]]), 0, 1)
     single_nodes.check("RotaryEmbedding", TOKENS, floats(9, 2), floats(9, 2, seed=1), positions, num_heads=2, opset=23)
+
+
+def test_simplified_layer_normalizations():
+    skip = fed(floats(2, 5, 8, seed=1), 0, 1)
+    check("SkipSimplifiedLayerNormalization", TOKENS, skip, floats(8), floats(8, seed=1), outputs=["y", "", "", "sum"])
+    single_nodes.check("SimplifiedLayerNormalization", TOKENS, floats(8), outputs=2)
+
+
+def test_plain_operators():
+    check("TransposeMatMul", TOKENS, fed(floats(2, 3, 8)), transB=1)
+    check(
+        "FusedGemm", fed(floats(3, 4)), floats(4, 5), activation="ScaledTanh", activation_alpha=2.0, activation_beta=0.3
+    )
+    check("Trilu", TOKENS, np.int64(1), upper=0)
+    check("ExpandDims", TOKENS, fed(np.int32(-1)))
+    check("Range", fed(np.int32(2)), np.int32(7))
+    check("Pad", TOKENS, np.int64([[0, 1, 0, 0, 0, 2]]), mode="edge")
+    check("GridSample", fed(floats(1, 2, 3, 4)), fed(floats(1, 2, 2, 2)))
+    check("UnfoldTensor", TOKENS, dim=1, size=2, step=2)
+    check("CDist", fed(floats(3, 4), 0), floats(5, 4), metric="euclidean")
+    check("Inverse", fed(floats(2, 4, 4), 0))
+
+
+@pytest.mark.parametrize(("mode", "size"), [("bilinear", [3, 4]), ("nearest", [1, 5])])
+def test_crop_and_resize(mode, size):
+    regions = fed(np.float32([[0.1, 0.2, 0.7, 0.9], [0.9, -0.3, 0.2, 1.2]]), 0)
+    operands = fed(floats(2, 3, 6, 7)), regions, fed(np.int32([1, 0]), 0), np.int32(size)
+    check("CropAndResize", *operands, mode=mode, extrapolation_value=7.0)
+
+
+# onnxruntime has the rest only for GPUs.
+
+
+def test_biases_of_diffusion_models():
+    x, bias, skip = TOKENS.array, floats(8), floats(2, 5, 8, seed=1)
+    assert_close(run("BiasAdd", TOKENS, bias, skip), [x + bias + skip])
+    left, right = np.split(x + bias, 2, -1)
+    assert_close(run("BiasSplitGelu", TOKENS, bias), [left * standard("Gelu", right)])
+    w = floats(8, 8)
+    assert_close(run("GemmFastGelu", TOKENS, w, bias), [standard("Gelu", x @ w + bias, approximate="tanh")])
+    fused = run("FusedMatMulActivation", TOKENS, w, alpha=0.5, activation="Softmax", activation_axis=1)
+    assert_close(fused, [standard("Softmax", x @ w / 2, axis=1)])
+
+
+@pytest.mark.parametrize("shape", [(2, 1, 8), (1, 5, 8)])
+def test_bias_softmax(shape):
+    actual = run("BiasSoftmax", fed(TOKENS.array), floats(*shape), axis=2, is_inner_broadcast=shape[1] == 1)
+    assert_close(actual, [standard("Softmax", TOKENS.array + floats(*shape))])
+
+
+def test_channels_last():
+    x, w, bias, scale = floats(2, 4, 5, 3), floats(4, 4, 3, 2), floats(4), floats(4, seed=1)
+    last = functools.partial(np.moveaxis, source=1, destination=-1)
+    convolved = standard("Conv", x, w, bias, pads=[1, 0, 1, 1])
+    assert_close(run("NhwcConv", fed(last(x), 0), last(w), bias, pads=[1, 0, 1, 1]), [last(convolved)])
+    fused = run("NhwcFusedConv", fed(last(x)), w, bias, last(x), pads=[1, 0, 1, 1], activation="Relu")
+    assert_close(fused, [last(np.maximum(convolved + x, 0))])
+    normalized = standard("GroupNormalization", x, scale, bias, num_groups=2)
+    assert_close(run("GroupNorm", fed(x, 0), scale, bias, groups=2, activation=0, channels_last=0), [normalized])
+    skip = floats(2, 4)
+    total = x + (skip + bias)[..., None, None]
+    normalized = last(standard("GroupNormalization", total, scale, bias, num_groups=2))
+    actual = run("SkipGroupNorm", fed(last(x), 0), scale, bias, skip, bias, groups=2, activation=1, outputs=2)
+    assert_close(actual, [normalized / (1 + np.exp(-normalized)), last(total)])
+
+
+@pytest.mark.parametrize(
+    ("op", "domain", "step"),
+    [("Conv", "com.microsoft.nchwc", "ORT_ENABLE_EXTENDED"), ("BeamSearch", "com.microsoft", "the decoder")],
+)
+def test_refusals_say_what_to_do(op, domain, step):
+    with pytest.raises(stoker.StokerError, match=step):
+        single_nodes.run(op, TOKENS, domain=domain)

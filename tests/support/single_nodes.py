@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from tests.support.onnx_models import assert_matches, build
+from tests.support.onnx_models import assert_matches, build, reference
 
 
 @dataclass(frozen=True)
@@ -21,8 +21,11 @@ def fed(array, *free):
     return Fed(np.asarray(array), free)
 
 
-def single_node(op, *operands, opset=21, domain="", outputs=1, **attributes):
-    """The model and its feed. An operand is `fed`, a constant, or None if omitted. `outputs` is a count or names."""
+def single_node(op, *operands, opset=21, domain="", outputs=1, attributes=(), **named):
+    """The model and its feed. An operand is `fed`, a constant, or None if omitted. `outputs` is a count or names.
+
+    `attributes` holds those whose names this function takes for itself.
+    """
     names = ["" if operand is None else f"x{at}" for at, operand in enumerate(operands)]
     results = [f"y{at}" for at in range(outputs)] if isinstance(outputs, int) else outputs
     inputs, constants, feed = [], [], {}
@@ -33,7 +36,7 @@ def single_node(op, *operands, opset=21, domain="", outputs=1, **attributes):
             inputs.append(helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), shape))
         elif operand is not None:
             constants.append(numpy_helper.from_array(np.asarray(operand), name))
-    node = helper.make_node(op, names, results, "subject", domain=domain, **attributes)
+    node = helper.make_node(op, names, results, "subject", domain=domain, **dict(attributes), **named)
     graph = helper.make_graph([node], op, inputs, [onnx.ValueInfoProto(name=x) for x in results if x], constants)
     opsets = [helper.make_opsetid(name, version) for name, version in {domain: 1, "": opset}.items()]
     return helper.make_model(graph, opset_imports=opsets, ir_version=10), feed
@@ -49,3 +52,16 @@ def run(op, *operands, **options):
     """The node's outputs, in order."""
     model, feed = single_node(op, *operands, **options)
     return list(build(model).run(feed).values())
+
+
+def standard(op, *arrays, **options):
+    """The first output of one of ONNX's operators, from onnxruntime."""
+    model, feed = single_node(op, *(None if array is None else fed(array) for array in arrays), **options)
+    return reference(model)(feed)["y0"]
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    """Two lists of outputs have the same shapes, and values within `tolerance` of the largest magnitude."""
+    for got, want in zip(actual, expected, strict=True):
+        assert got.shape == want.shape
+        np.testing.assert_allclose(got, want, rtol=0, atol=tolerance * np.abs(want).max())

@@ -17,6 +17,7 @@ from typing import Any, ParamSpec, TypeVar
 import numpy as np
 
 from stoker.errors import ModelError, UnsupportedError
+from stoker.ir.dtypes import Array
 from stoker.ir.graph import Value
 
 Parameters = ParamSpec("Parameters")
@@ -81,9 +82,12 @@ def _options(annotation: object) -> tuple[Any, ...]:
 def _as(kind: Any, value: object) -> object:
     """None if the value makes no sense as that kind."""
     origin = typing.get_origin(kind) or kind
-    if origin is np.ndarray and not isinstance(value, np.ndarray):
-        numbers = np.array(value)
-        return {"f": numbers.astype(np.float32), "i": numbers}.get(numbers.dtype.kind) if _is_numeric(value) else None
+    if kind == Array:
+        if isinstance(value, np.ndarray):
+            return value
+        if not all(isinstance(part, int | float) for part in elements(value)):
+            return None
+        return np.array(value, np.float32 if any(isinstance(part, float) for part in elements(value)) else np.int64)
     if origin is Sequence:
         parts = tuple(_as(_options(typing.get_args(kind)[0])[0], part) for part in elements(value))
         return None if None in parts else parts
@@ -95,12 +99,8 @@ def _as(kind: Any, value: object) -> object:
     return None if kind in (int, bool) and isinstance(only, float) and not only.is_integer() else kind(only)
 
 
-def _is_numeric(value: object) -> bool:
-    return all(isinstance(part, int | float) for part in elements(value))
-
-
 def _described(kind: Any) -> str | None:
     origin = typing.get_origin(kind) or kind
     if origin is Sequence:
         return f"a list of {_WORDS[_options(typing.get_args(kind)[0])[0]][1]}"
-    return "a tensor" if origin is np.ndarray else _WORDS[kind][0] if kind in _WORDS else None
+    return "a tensor" if kind == Array else _WORDS[kind][0] if kind in _WORDS else None

@@ -21,6 +21,19 @@ REFUSED = {
     **dict.fromkeys(("Adagrad", "Adam", "Gradient", "Momentum"), "is for training"),
 }
 
+_ADVICE = {
+    ("com.microsoft.nchwc", ""): (
+        "onnxruntime wrote it for one processor, with weights in an order that the file does not record. "
+        "Use the original model, or save it at the level ORT_ENABLE_EXTENDED."
+    ),
+    ("ai.onnx.ml", "ZipMap"): "Convert the model with `options={'zipmap': False}`, so that its output is a tensor.",
+    **{
+        ("com.microsoft", name): "Build the decoder that it wraps, and choose the tokens outside the model."
+        for name in ("BeamSearch", "GreedySearch", "Sampling", "WhisperBeamSearch")
+    },
+}
+"""What to do about an operator, or about any of a domain."""
+
 USER_OPERATORS: dict[tuple[str, str], Operator | onnx_ir.Function] = {}
 """What `register_operator` was given. These come before everything else."""
 
@@ -86,6 +99,8 @@ def unknown_operator(node: onnx_ir.Node, opset: int) -> Problem:
     if name in REFUSED:
         fact = f"the operator '{name}' {REFUSED[name]}, which is not supported"
         step = "Do that step outside the model, and export only the part that computes on tensors."
+    elif advice := _ADVICE.get((domain, name)) or _ADVICE.get((domain, "")):
+        fact, step = f"the operator '{name}' {where}is not supported", advice
     elif (domain, name) in OPERATORS:
         fact = f"the operator '{name}' {where}is not supported in opset {opset}"
         step = "Export the model with another opset, or convert it with `onnx.version_converter`."

@@ -128,7 +128,7 @@ def find_schema(domain: str, name: str, opset: int) -> onnx.defs.OpSchema | None
 def as_in_schema(attribute: onnx_ir.Attr, schema: onnx.defs.OpSchema) -> onnx_ir.Attr:
     """The attribute in the type that the schema gives it, for ONNX's own functions, which read no other."""
     declared = schema.attributes.get(attribute.name)
-    kind = attribute.type if declared is None else onnx_ir.AttributeType[declared.type.name]
+    kind = attribute.type if declared is None else onnx_ir.AttributeType[declared.type.name]  # type: ignore[attr-defined]
     if kind == attribute.type or kind.name not in _ANNOTATIONS:
         return attribute
     return onnx_ir.Attr(

@@ -27,7 +27,7 @@ def parametric_relu(x: Value, slope: Value) -> Value:
 
 
 @onnx_op("ThresholdedRelu")
-def thresholded_relu(x: Value, *, alpha: float) -> Value:
+def thresholded_relu(x: Value, *, alpha: float = 1.0) -> Value:
     return functions.where(x > alpha, x, 0)
 
 

@@ -1,4 +1,4 @@
-"""Non-maximum suppression: ONNX's operator, and TensorRT's plugins with their padded outputs."""
+"""Non-maximum suppression: ONNX's operator, and the plugins of TensorRT and mmdeploy, with padded outputs."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from stoker.errors import ModelError
 from stoker.ir import control, functions, shaping, sizes
 from stoker.ir.dtypes import FLOAT32, INT32, INT64
 from stoker.ir.graph import Value
@@ -106,6 +107,25 @@ class _Candidates:
         positions = shaping.take_along(shaping.pad(taken, [0, 0], [0, missing], -1), order, 1)
         return positions >= 0, functions.minimum(order / slots, classes - 1), functions.maximum(positions, 0)
 
+    def detections(
+        self, considered: int, most: int, overlap: float, floor: float, margin: int = 0
+    ) -> tuple[Value, Value, Value]:
+        """`best` of what survives among each class's `considered` best boxes, whose sides count `margin` longer."""
+        batch, classes, count = self.scores.shape
+        if most < 0:
+            raise ModelError(f"it cannot keep {most} boxes")
+        if considered > 0 and not sizes.at_most(count, considered):
+            order = functions.sorted_positions(self.scores, 2, sizes.minimum(count, considered), descending=True)
+            owner = shaping.indexed((classes, 1, 1), lambda at, *_: 0 if self.boxes.shape[1] == 1 else at)
+            image, side = shaping.iota((batch, 1, 1, 1), 0), shaping.iota((4,), 0)
+            boxes = shaping.gather(self.boxes, image, owner, shaping.unsqueeze(order, 3), side)
+            leaders = _Candidates(boxes, shaping.take_along(self.scores, order, 2))
+            found, labels, ranks = leaders.detections(0, most, overlap, floor, margin)
+            return found, labels, shaping.gather(order, shaping.iota(found.shape, 0), labels, ranks)
+        low, high = _halves(_corners(self.boxes, centred=False))
+        measured = _Candidates(shaping.concat([low, high + margin], -1), self.scores)
+        return self.best(measured.survivors(most, overlap, floor), most)
+
     def outputs(self, found: Value, classes: Value, positions: Value) -> tuple[Value, Value, Value]:
         """How many boxes each image has, and those boxes and their scores, followed by zeros."""
         image = shaping.iota(found.shape, 0)
@@ -186,18 +206,32 @@ def batched_nms(
     **ignored: object,
 ) -> list[Value]:
     given = _by_class(boxes, scores, backgroundLabelId)
-    batch, classes, count = given.scores.shape
-    if not sizes.at_most(count, topK):
-        order = functions.sorted_positions(given.scores, 2, sizes.minimum(count, topK), descending=True)
-        owner = shaping.indexed((classes, 1, 1), lambda at, *_: 0 if given.boxes.shape[1] == 1 else at)
-        image, side = shaping.iota((batch, 1, 1, 1), 0), shaping.iota((4,), 0)
-        best = shaping.gather(given.boxes, image, owner, shaping.unsqueeze(order, 3), side)
-        given = _Candidates(best, shaping.take_along(given.scores, order, 2))
-    low, high = _halves(_corners(given.boxes, centred=False))
     # In pixels, Caffe counts both ends of a side.
-    measured = shaping.concat([low, high + 1 if caffeSemantics and not isNormalized else high], -1)
-    taken = _Candidates(measured, given.scores).survivors(keepTopK, iouThreshold, scoreThreshold)
-    found, labels, positions = given.best(taken, keepTopK)
+    margin = int(caffeSemantics and not isNormalized)
+    found, labels, positions = given.detections(topK, keepTopK, iouThreshold, scoreThreshold, margin)
     total, kept, kept_scores = given.outputs(found, labels, positions)
     floats = (functions.clip(kept, 0, 1) if clipBoxes else kept, kept_scores, functions.where(found, labels, -1))
     return [total, *(functions.cast(x, boxes.dtype) for x in floats)]
+
+
+@plugin("TRTBatchedNMS")
+def mmdeploy_batched_nms(
+    boxes: Value,
+    scores: Value,
+    *,
+    topk: int,
+    keep_topk: int,
+    score_threshold: float,
+    iou_threshold: float,
+    background_label_id: int = -1,
+    clip_boxes: bool = True,
+    **ignored: object,
+) -> list[Value]:
+    """Boxes with their scores, labels, and each box's place among the boxes of all classes."""
+    given = _by_class(boxes, scores, background_label_id)
+    found, labels, positions = given.detections(topk, keep_topk, iou_threshold, score_threshold)
+    _, kept, kept_scores = given.outputs(found, labels, positions)
+    rows = shaping.concat([functions.clip(kept, 0, 1) if clip_boxes else kept, shaping.unsqueeze(kept_scores, 2)], 2)
+    places = positions if given.boxes.shape[1] == 1 else labels * given.boxes.shape[2] + positions
+    integers = (functions.cast(functions.where(found, x, -1), INT32) for x in (labels, places))
+    return [functions.cast(rows, boxes.dtype), *integers]

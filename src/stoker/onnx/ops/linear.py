@@ -36,20 +36,28 @@ def gemm(a: Value, b: Value, c: Value | None = None, *, alpha: float, beta: floa
     return functions.cast(y, a.dtype)
 
 
+def square_matrices(x: Value) -> Value:
+    *batch, order, _ = x.shape
+    return shaping.reshape(shaping.with_shape(x, (*batch, order, order)), (sizes.product(batch), order, order))
+
+
+def pivoted(matrices: Value, step: Size) -> tuple[Value, Value]:
+    """With the row `step` and the one from there on that is strongest in that column swapped, and which that was."""
+    matrix, row, column = (shaping.iota(matrices.shape, axis) for axis in range(3))
+    strength = functions.where(row >= step, functions.absolute(shaping.narrow(matrices, 2, step, 1)), -1)
+    best = functions.arg_extreme("max", strength, 1)
+    source = functions.where(functions.equal(row, best), step, row)
+    return shaping.gather(matrices, matrix, functions.where(functions.equal(row, step), best, source), column), best
+
+
 @onnx_op("Det")
 @widened
 def determinant(x: Value) -> Value:
     """Gaussian elimination with partial pivoting."""
-    *batch, order, _ = x.shape
-    matrices = shaping.reshape(shaping.with_shape(x, (*batch, order, order)), (sizes.product(batch), order, order))
-    matrix, row, column = (shaping.iota(matrices.shape, axis) for axis in range(3))
+    matrices = square_matrices(x)
 
     def eliminate(step: Size, carried: Sequence[Value]) -> control.Round:
-        rest, product = carried
-        strength = functions.where(row >= step, functions.absolute(shaping.narrow(rest, 2, step, 1)), -1)
-        best = functions.arg_extreme("max", strength, 1)
-        source = functions.where(functions.equal(row, best), step, row)
-        rest = shaping.gather(rest, matrix, functions.where(functions.equal(row, step), best, source), column)
+        (rest, best), product = pivoted(carried[0], step), carried[1]
         top = shaping.narrow(rest, 1, step, 1)
         pivot = shaping.narrow(top, 2, step, 1)
         factors = functions.where(functions.equal(pivot, 0), 0, shaping.narrow(rest, 2, step, 1) / pivot)
@@ -57,4 +65,4 @@ def determinant(x: Value) -> Value:
         return control.Round([rest - factors * top, product * signed])
 
     ones = shaping.full((matrices.shape[0], 1, 1), 1, x.dtype)
-    return shaping.reshape(control.loop(eliminate, [matrices, ones], limit=order)[1], batch)
+    return shaping.reshape(control.loop(eliminate, [matrices, ones], limit=matrices.shape[1])[1], x.shape[:-2])

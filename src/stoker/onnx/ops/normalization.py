@@ -95,7 +95,6 @@ def layer_normalization(
 
 
 @onnx_op("RMSNormalization")
-@onnx_op("SimplifiedLayerNormalization")
 def rms_normalization(x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Value:
     wide = widen(x)
     mean_square = functions.mean(wide * wide, range(x.resolve_axis(axis), x.rank))
@@ -121,7 +120,7 @@ def group_normalization(
     return shaping.reshape(y * per_channel(scale, y) + per_channel(bias, y), x.shape)
 
 
-@onnx_op("MeanVarianceNormalization")
+@onnx_op("MeanVarianceNormalization", since=9)
 @widened
 def mean_variance_normalization(x: Value, *, axes: Sequence[int], epsilon: float = 1e-9) -> Value:
     mean, variance = _moments(x, axes or range(x.rank))

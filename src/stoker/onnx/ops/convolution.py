@@ -146,10 +146,10 @@ def _transposed(
     # Side by side, the results must be in one order: [group, phase, output], or for several [phase, group, output].
     is_one = len(runs) == 1
     runs = runs if is_one or groups == 1 else [(window, 1) for window in itertools.product(*windows)]
-    ends = itertools.accumulate(count for _, count in runs)
+    stops = itertools.accumulate(count for _, count in runs)
     parts = [
         convolve(range(end - count, end), *zip(*window, strict=True))
-        for (window, count), end in zip(runs, ends, strict=True)
+        for (window, count), end in zip(runs, stops, strict=True)
     ]
     y = shaping.concat(parts, 1)
 

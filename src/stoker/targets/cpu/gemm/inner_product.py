@@ -11,13 +11,17 @@ The identity is accurate only for operands of like size, so both are scaled, by 
 - then each column of the weights, at load time, and each row, as it arrives, to a typical size of 1.
 
 Every other pair also changes sign on both sides, so that the extra terms cancel even if all inputs are positive.
-An infinite input gives NaN in its row, and in that row alone.
+
+The rounding error is in proportion to those extra terms. So a result that is far smaller, as beside an outlier that
+its column ignores, is computed again as a plain sum, and so is each result of a row or a column that is not finite.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -27,9 +31,11 @@ from stoker.ir.graph import Value as Tensor
 from stoker.ir.sizes import Size, Symbol
 from stoker.loops.buffers import Buffer
 from stoker.loops.kernels import Candidate, Launch
-from stoker.native import F32, I32, Value, host_machine
+from stoker.native import F32, I32, PTR, Value, host_machine
+from stoker.targets.cpu.epilogue import pieces
 from stoker.targets.cpu.gemm import arithmetic
 from stoker.targets.cpu.gemm.blocking import gemm_launches
+from stoker.targets.cpu.gemm.direct_sums import when_any
 from stoker.targets.cpu.gemm.macrokernel import RESIDENT_BYTES, PackedGemm, multiply
 from stoker.targets.cpu.gemm.microkernel import PAIRED_RUN, Tile
 from stoker.targets.cpu.gemm.packing import Panels, Terms
@@ -45,6 +51,14 @@ _FEWEST_TERMS, _FEWEST_COLUMNS, _FEWEST_ROWS, _FEWEST_PRODUCTS = 64, 64, 16, 1 <
 _BLOCK_BYTES = 24 << 10
 _AVX512_SHAPES = ((8, 3), (7, 3), (12, 2), (10, 2))
 _OVERHEAD_ROWS = 0.5
+_LEAST_SHARE = 2.0**-13
+"""Of the extra terms, for a result to be right to a few thousandths. By chance, few in 10,000 are less."""
+_LARGEST_ROW_SCALE = 2.0**24
+"""Dividing by more could turn a number that is not denormal into 0."""
+_SMALLEST_SCALE, _LARGEST_SCALE = 2.0**-126, 2.0**40
+"""The second keeps a weight from underflowing beside a huge one, so that scaling back gives it exactly."""
+_ROW_STATISTICS = 3
+_PARTIAL_SUMS = 4
 
 
 def paired_tile(right: Panels, rows: Size, setting: Setting) -> Tile | None:
@@ -65,10 +79,13 @@ def paired_tile(right: Panels, rows: Size, setting: Setting) -> Tile | None:
     return min(tiles, key=cycles)
 
 
-def _power_of_two(size: Tensor) -> Tensor:
-    """The greatest that is at most `size`: 0 for 0, and 1 if it is not finite."""
-    bits = functions.bitcast(size, INT32) & _EXPONENT_BITS
-    return functions.where(functions.equal(bits, _EXPONENT_BITS), 1.0, functions.bitcast(bits, FLOAT32))
+def _scale_of(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """A power of two near the mean magnitude. It is 0 for zeros alone."""
+    total = functions.reduce("add", functions.absolute(x), axes)
+    mean = total / sizes.product(x.shape[axis] for axis in axes)
+    power = functions.bitcast(functions.bitcast(mean, INT32) & _EXPONENT_BITS, FLOAT32)
+    limited = functions.where(power < math.inf, functions.clip(power, _SMALLEST_SCALE, _LARGEST_SCALE), 1.0)
+    return functions.where(functions.equal(total, 0.0), 0.0, limited)
 
 
 def _inverse(scale: Tensor) -> Tensor:
@@ -77,11 +94,12 @@ def _inverse(scale: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class _Weights:
-    """One buffer: the panels, and where each column's scale and correction and each term's factor start."""
+    """One buffer: the panels, and where each column's scale, correction and limit and each term's factor start."""
 
     buffer: Buffer
     scales: int
     corrections: int
+    limits: int
     factors: int
 
 
@@ -100,28 +118,25 @@ def _balanced_weights(right: Panels, tile: Tile, depth: int, panels: int) -> _We
     def arrange(constant: Tensor) -> Tensor:
         w = arranged(constant, (panels, depth, width), source)
         is_negated = shaping.indexed((depth, 1), lambda term, _: sizes.equal(term % 4, 3), BOOL)
-        typical = _power_of_two(functions.mean(functions.absolute(w), (0, 2)))
-        factors = typical * functions.where(is_negated, -1.0, 1.0)
-        scales = _power_of_two(functions.mean(functions.absolute(w * _inverse(factors)), [1]))
+        factors = _scale_of(w, (0, 2)) * functions.where(is_negated, -1.0, 1.0)
+        scales = _scale_of(w * _inverse(factors), [1])
         packed = lines(w) * lines(_inverse(factors)) * lines(_inverse(scales))
         terms = shaping.reshape(packed, (panels, depth, width))
         even, odd = (shaping.narrow(terms, 1, first, depth // 2, 2) for first in (0, 1))
         listed = shaping.pad(shaping.reshape(factors, (depth,)), [0], [-depth % width])
-        parts = (
-            packed,
-            scales,
-            functions.reduce("add", even * odd, [1]),
-            shaping.reshape(listed, (factor_lines, 1, width)),
-        )
+        corrections = functions.reduce("add", even * odd, [1])
+        extra = functions.absolute(corrections) + functions.reduce("max", functions.absolute(even * odd), [1])
+        limits = functions.where(functions.equal(scales, 0.0), -math.inf, extra * _LEAST_SHARE)
+        parts = packed, scales, corrections, limits, shaping.reshape(listed, (factor_lines, 1, width))
         return shaping.concat(parts, 0)
 
     columns = panels * width
-    return _Weights(right.operand.packed(arrange), *(columns * (depth + part) for part in range(3)))
+    return _Weights(right.operand.packed(arrange), *(columns * (depth + part) for part in range(4)))
 
 
 @dataclass(frozen=True)
 class _Prepared:
-    """Scaled copies of as many rows as there are `slots`, interleaved by tile; then each one's scale and correction."""
+    """Scaled copies of as many rows as there are `slots`, interleaved by tile; then each one's statistics."""
 
     memory: Scratch
     slots: Size
@@ -147,10 +162,13 @@ class _Pairing:
         with f.loop(start, stop) as slot:
             target = copies.at(slot // height * height * self.depth + slot % height * PAIRED_RUN, F32)
             for at, number in enumerate(self._copy_row(scope, f.minimum(first + slot, last), target)):
-                f.store(number, statistics.at(2 * slot + at, F32))
+                f.store(number, statistics.at(_ROW_STATISTICS * slot + at, F32))
 
-    def _copy_row(self, scope: Scope, position: Value, target: Value) -> tuple[Value, Value]:
-        """Returns the row's scale and correction."""
+    def _copy_row(self, scope: Scope, position: Value, target: Value) -> tuple[Value, Value, Value]:
+        """Returns the row's scale, its correction, and its part of the limit that a paired result must exceed.
+
+        That is NaN if scaling does not suit the row, so that none of its results are trusted.
+        """
         f, terms, row = scope.f, self.terms, sizes.new_axis(self.terms.rows)
         vector = F32.vector(math.gcd(self.depth, 4 * self.tile.lanes))
         start = address(scope.at({row: position}), terms.left, terms.left_offset(row.size))
@@ -159,10 +177,11 @@ class _Pairing:
         def weighted(term: Value) -> Value:
             return f.load(vector, start.at(term, F32)) * f.load(vector, factors.at(term, F32))
 
-        size, correction = f.variable(0, vector), f.variable(0, vector)
+        size, correction, peak = (f.variable(0, vector) for _ in range(3))
         with f.loop(0, self.depth, vector.lanes) as term:
             size.value += f.intrinsic("fabs", weighted(term))
-        typical = f.minimum(2.0**126, f.reduce("add", size.value) * (1 / self.depth))
+        total = f.reduce("add", size.value)
+        typical = f.minimum(2.0**126, total * (1 / self.depth))
         scale = (typical.bitcast(I32) & _EXPONENT_BITS).bitcast(F32)
         inverse = f.select(scale == 0, 0, (_INVERSE_BITS - scale.bitcast(I32)).bitcast(F32))
         with f.loop(0, self.depth, vector.lanes) as term:
@@ -171,23 +190,64 @@ class _Pairing:
                 run = f.shuffle(scaled, scaled, range(at, at + PAIRED_RUN))
                 f.store(run, target.at((term + at) * self.tile.rows, F32))
             partners = f.shuffle(scaled, scaled, [lane ^ 1 for lane in range(vector.lanes)])
-            correction.value = f.fma(scaled, partners, correction.value)
-        return scale, f.reduce("add", correction.value) * 0.5
+            pairs = scaled * partners
+            correction.value += pairs
+            peak.value = f.maximum(peak.value, f.intrinsic("fabs", pairs))
+        paired = f.reduce("add", correction.value) * 0.5
+        extra = math.sqrt(self.depth) + f.intrinsic("fabs", paired) + f.reduce("maximum", peak.value)
+        limit = f.select((scale > 0) & (scale <= _LARGEST_ROW_SCALE), extra * _LEAST_SHARE, math.nan)
+        return scale, paired, f.select(total == 0, -math.inf, limit)
+
+    def _plain_sums(self, scope: Scope, row: Size, column: Value, scales: Value) -> Value:
+        """The row as it was given, times some columns of one panel, scaled back. It is written once for each width."""
+        module, vector, width = scope.f.module, scales.type, self.tile.width
+        name = f"plain_sums_{vector.lanes}"
+        if name not in module.functions:
+            f = module.function(name, [PTR, PTR, PTR, vector], vector, internal=True, inline="never")
+            inputs, factors, words, of_columns = f.parameters
+            totals = [f.variable(0, vector) for _ in range(_PARTIAL_SUMS)]
+            with f.loop(0, self.depth, _PARTIAL_SUMS) as first:
+                for at, total in enumerate(totals):
+                    given, factor = (f.load(F32, each.at(first + at, F32)) for each in (inputs, factors))
+                    weights = f.load(vector, words.at((first + at) * width, F32)) * of_columns * factor
+                    total.value = f.fma(given, weights, total.value)
+            f.return_(functools.reduce(operator.add, (total.value for total in totals)))
+        scope = scope.at({})
+        start = address(scope, self.terms.left, self.terms.left_offset(row))
+        panel = address(scope, self.weights.buffer, 0).at(column // width * width * self.depth + column % width, F32)
+        factors = address(scope, self.weights.buffer, self.weights.factors)
+        return scope.f.call(name, start, factors, panel, scales, returns=vector)
 
     def gemm(self, prepared: _Prepared, first: Size, rows: Size) -> PackedGemm:
         """For the rows from `first` on."""
         tile, weights, buffer = self.tile, self.weights, prepared.memory.buffer
         copies, statistics = prepared.offsets(self.depth)
 
-        def restore(scope: Scope, row: Size, column: Value, start: int, total: Value) -> Value:
-            f, of_row = scope.f, address(scope, buffer, statistics + 2 * row)
-
-            def of_columns(offset: int) -> Value:
-                return f.load(total.type, address(scope, weights.buffer, offset).at(column, F32))
-
-            is_paired = f.lane_numbers(I32.vector(total.type.lanes)) >= tile.width - tile.paired * tile.lanes - start
-            total = f.select(is_paired, total - of_columns(weights.corrections) - f.load(F32, of_row.at(1, F32)), total)
-            return total * of_columns(weights.scales) * f.load(F32, of_row)
+        def restore(scope: Scope, row: Size, column: Value, start: int, totals: Value) -> Value:
+            f, of_row = scope.f, address(scope, buffer, statistics + _ROW_STATISTICS * row)
+            scale, correction, limit = (f.load(F32, of_row.at(at, F32)) for at in range(_ROW_STATISTICS))
+            result, parts, tests = f.variable(0, totals.type), [], []
+            for at, count in pieces(totals.type.lanes, tile.lanes):
+                total, doubts = f.shuffle(totals, totals, range(at, at + count)), limit != limit
+                scales, corrections, limits = (
+                    f.load(total.type, address(scope, weights.buffer, offset + at).at(column, F32))
+                    for offset in (weights.scales, weights.corrections, weights.limits)
+                )
+                if start + at >= tile.width - tile.paired * tile.lanes:
+                    total = total - corrections - correction
+                    doubts = ~(f.intrinsic("fabs", total) > limits + limit)
+                    tests.append(doubts)
+                f.store(total * scales * scale, result.address.at(at, F32))
+                parts.append((at, scales, doubts))
+            with when_any(f, functools.reduce(operator.or_, tests or [limit != limit])):
+                for at, scales, doubts in parts:
+                    with f.when(f.reduce("or", doubts)):
+                        sums, place = (
+                            self._plain_sums(scope, first + row, column + at, scales),
+                            result.address.at(at, F32),
+                        )
+                        f.store(f.select(doubts, sums, f.load(sums.type, place)), place)
+            return result.value
 
         return PackedGemm(
             tile,
@@ -245,7 +305,9 @@ def paired_candidates(name: str, terms: Terms, right: Panels, tile: Tile, stage:
 def _by_columns(name: str, pairing: _Pairing) -> tuple[Buffer, Callable[[], list[Launch]]]:
     rows, setting, tile = pairing.terms.rows, pairing.setting, pairing.tile
     slots = sizes.round_up(rows, tile.rows)
-    prepared = _Prepared(Scratch(Buffer(FLOAT32, (slots, pairing.depth + 2), name="scaled rows"), 0), slots)
+    prepared = _Prepared(
+        Scratch(Buffer(FLOAT32, (slots, pairing.depth + _ROW_STATISTICS), name="scaled rows"), 0), slots
+    )
 
     def launches() -> list[Launch]:
         writer, per_task = KernelWriter(setting.machine, "scale"), grain(tile.rows * pairing.depth // 2)
@@ -263,7 +325,7 @@ def _by_columns(name: str, pairing: _Pairing) -> tuple[Buffer, Callable[[], list
 def _by_rows(name: str, pairing: _Pairing) -> tuple[Buffer, Callable[[], list[Launch]]]:
     rows, tile, thread = pairing.terms.rows, pairing.tile, thread_axis()
     most = tile.rows * min(max(_BLOCK_BYTES // (tile.rows * pairing.depth * FLOAT32.itemsize), 2), 6)
-    prepared = _Prepared(scratch(thread, most * (pairing.depth + 2), "scaled rows"), most)
+    prepared = _Prepared(scratch(thread, most * (pairing.depth + _ROW_STATISTICS), "scaled rows"), most)
     first, count = Symbol("first"), Symbol("count", 1, most)
 
     def launches() -> list[Launch]:

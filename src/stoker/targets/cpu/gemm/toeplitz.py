@@ -1,7 +1,8 @@
 """Convolutions with so few outputs that they would leave most of a vector's lanes idle.
 
 A run of neighbouring pixels is computed as the channels of one pixel. The window then covers the whole run, and each
-pixel's filter lies at its own place in it, among zeros.
+pixel's filter lies at its own place in it, among zeros. Those turn an infinity elsewhere in the run into NaN, so a
+result that is NaN is computed again as a plain sum.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 
 from stoker.ir import sizes
-from stoker.ir.dtypes import Array
+from stoker.ir.dtypes import FLOAT32, Array
 from stoker.ir.graph import Value as Tensor
 from stoker.ir.primitives import Conv
 from stoker.ir.sizes import Shape, Size
@@ -19,10 +20,14 @@ from stoker.loops.buffers import Buffer, Placement, whole
 from stoker.loops.kernels import Candidate, Launch
 from stoker.loops.nests import Nest, parts_of, store
 from stoker.loops.regions import Operand, Region
-from stoker.targets.cpu.epilogue import Stores, accumulator
+from stoker.native import F32
+from stoker.targets.cpu.epilogue import Stores, accumulator, first_lanes
 from stoker.targets.cpu.gemm.conv import Convolution, direct_candidates
+from stoker.targets.cpu.gemm.direct_sums import convolution_at, when_any
+from stoker.targets.cpu.kernel import KernelWriter
 from stoker.targets.cpu.nests import render_nest
-from stoker.targets.cpu.setting import Setting, is_worth_timing
+from stoker.targets.cpu.scope import Scope
+from stoker.targets.cpu.setting import Setting, each_step, grain, is_worth_timing, unravel
 from stoker.targets.cpu.staging import arranged
 
 _LEAST_GAIN = 1.5
@@ -76,9 +81,27 @@ def toeplitz_candidates(region: Region, conv: Conv, window: Sequence[int], setti
     for inner in direct_candidates(problem, setting):
 
         def launches(inner: Candidate = inner) -> list[Launch]:
-            return [*inner.launches(), *render_nest(_finishing(region, sums), setting.machine, setting.hints)]
+            repair = [_recomputing_nans(region, sums, setting)] if sums.buffer.dtype == FLOAT32 else []
+            return [*inner.launches(), *repair, *render_nest(_finishing(region, sums), setting.machine, setting.hints)]
 
         yield Candidate(f"{inner.name}, toeplitz", launches, inner.cost, workspace=inner.workspace + sums.buffer.nbytes)
+
+
+def _recomputing_nans(region: Region, sums: Placement, setting: Setting) -> Launch:
+    writer, lanes = KernelWriter(setting.machine, "toeplitz"), setting.machine.lanes
+    f, (images, outputs, *space, width) = writer.f, region.shape
+    count, per_task = sizes.ceil_div(sums.buffer.count, lanes), grain(1)
+    axes = [sizes.new_axis(extent) for extent in (images, *space, sums.shape[-1] // outputs, outputs)]
+    image, *place, x, output = (axis.size for axis in axes)
+    memory, end = writer.argument(sums.buffer), writer.argument(sums.buffer.count)
+    with each_step(Scope(writer), count, per_task) as step:
+        first = step * lanes
+        totals = f.load(F32.vector(lanes), memory.at(first, F32), mask=first_lanes(f, end - first, lanes))
+        with when_any(f, totals != totals), f.loop(first, f.minimum(first + lanes, end)) as position:
+            scope, total = unravel(Scope(writer), position, axes), f.load(F32, memory.at(position, F32))
+            with f.when((total != total) & (scope.size(x) < writer.argument(width))):
+                f.store(convolution_at(scope, region, (image, output, *place, x)), memory.at(position, F32))
+    return writer.launch(sizes.ceil_div(count, per_task))
 
 
 def _finishing(region: Region, sums: Placement) -> Nest:

@@ -2,13 +2,18 @@
 
 Tiles of the input are transformed, each of their points is multiplied by a matrix of transformed weights, and the
 results are transformed back. The price is weights that are 4 or 1.8 times as large, and a little accuracy.
+
+The rounding error of a result is in proportion to the largest point of its tile. So a result that is far smaller than
+that, as beside an outlier, is computed again as a plain sum, and so is each result of a tile that is not finite.
 """
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,13 +28,14 @@ from stoker.loops.buffers import Buffer
 from stoker.loops.kernels import THREADS, Candidate, Launch
 from stoker.loops.nests import store
 from stoker.loops.regions import Region
-from stoker.native import F32, I64, PTR, Value
+from stoker.native import F32, I32, I64, PTR, Function, Value
 from stoker.targets.cpu.elements import memory_type, sums_to_memory
 from stoker.targets.cpu.epilogue import Columns, accumulator
 from stoker.targets.cpu.gemm import arithmetic, microkernel
 from stoker.targets.cpu.gemm.arithmetic import Arithmetic
 from stoker.targets.cpu.gemm.blocking import gemm_launches
 from stoker.targets.cpu.gemm.channels import each_vector, load_channels
+from stoker.targets.cpu.gemm.direct_sums import convolution_at, when_any
 from stoker.targets.cpu.gemm.macrokernel import PackedGemm, multiply
 from stoker.targets.cpu.gemm.microkernel import Tile
 from stoker.targets.cpu.gemm.winograd_transforms import FOUR, TWO, Transform
@@ -54,6 +60,12 @@ _BLOCK_BYTES = 256 << 10
 _BYTES_PER_CYCLE = 4  # What a core reads from memory.
 _TOLERANCE = 2e-5
 _CLOSE_ENOUGH = 1.15
+_LEAST_SHARE = 2.0**-13
+"""Of its tile's largest point, for a result to be right to a few thousandths. One in 1,000 is less by chance."""
+_LEAST_SHARE_OF_TERM = 2.0**-14
+"""Of the largest input times a typical weight. That is looser, but shows outliers that cancel among channels."""
+_HEADROOM = 64.0
+"""More than a tile has points, so that the limit overflows wherever transforming back can."""
 
 
 @dataclass(frozen=True)
@@ -180,31 +192,89 @@ class _Winograd:
 
         each_vector(scope, self.inputs, transform)
 
-    def backward(self, scope: Scope, patch: Value, source: Value) -> None:
-        f, side, count = scope.f, self.transform.side, self.transform.outputs
+    def _largest_input(self, scope: Scope, transformed: Value, buffer: Buffer) -> Value:
+        """Each pixel of a tile adds to its first, its second or its last point along each axis."""
+        f, side, item = scope.f, self.transform.side, buffer.dtype.itemsize
+        largest = f.variable(0, F32.vector(self.setting.machine.lanes))
+
+        def visit(channel: Value, mask: Value | None) -> None:
+            points = (row * side + column for row, column in itertools.product((0, 1, side - 1), repeat=2))
+            starts = (transformed + (channel + point * _pitch(self.inputs)) * item for point in points)
+            largest.value = _largest(f, [largest.value, *(load_channels(scope, at, buffer, mask) for at in starts)])
+
+        each_vector(scope, self.inputs, visit)
+        return f.reduce("maximum", largest.value)
+
+    def _typical_weights(self, filters: Tensor) -> Tensor:
+        means = functions.mean(functions.absolute(functions.cast(filters, FLOAT32)), (1, 2, 3))
+        return shaping.pad(shaping.reshape(means, (self.outputs,)), [0], [-self.outputs % self.setting.machine.lanes])
+
+    def backward(self, scope: Scope, patch: Value, source: Value, transformed: Value, buffer: Buffer) -> None:
+        """`source` has the patch's products, and `transformed`, in `buffer`, its inputs."""
+        f, side, count, lanes = scope.f, self.transform.side, self.transform.outputs, self.setting.machine.lanes
         scope, (image, top, left) = self._corner(scope, patch)
         height, width = self.region.shape[2:]
-        y, x = sizes.new_axis(height, "y"), sizes.new_axis(width, "x")
+        y, x, output = sizes.new_axis(height, "y"), sizes.new_axis(width, "x"), sizes.new_axis(self.outputs)
         columns = Columns(self.outputs, lambda channel: self.region.epilogue((image, channel, y.size, x.size)))
         first_y, first_x = scope.size(top), scope.size(left)
         rows, room = f.minimum(scope.size(height) - first_y, count), scope.size(width) - first_x
-        vector = F32.vector(self.setting.machine.lanes)
-        halfway = f.stack(vector, count * side, align=64)
+        vector, gains = F32.vector(lanes), self.transform.gains
+        halfway, results = f.stack(vector, count * side, align=64), f.stack(vector, count * count, align=64)
+        least_input = self._largest_input(scope, transformed, buffer) * _LEAST_SHARE_OF_TERM
+        typical_weights = scope.writer.argument(self.region.operands[1].packed(self._typical_weights))
+
+        def if_inside(column: int) -> AbstractContextManager[None]:
+            is_sure = column == 0 or sizes.known_multiple(width) % count == 0
+            return nullcontext() if is_sure else f.when(room > column)
+
+        def recompute(channel: Value, limits: Value) -> None:
+            with f.loop(0, rows) as row, f.loop(0, f.minimum(room, count)) as column:
+                pixel = results.at(row * count + column, vector)
+                doubts = _is_below(f, f.load(vector, pixel), limits)
+                with f.when(f.reduce("or", doubts)), f.loop(0, f.minimum(self.outputs - channel, lanes)) as lane:
+                    inner = scope.at({y: first_y + row, x: first_x + column, output: channel + lane})
+                    with f.when(doubts.cast(I32).lane(lane) != 0):
+                        total = convolution_at(inner, self.region, (image, output.size, y.size, x.size))
+                        f.store(total, pixel.at(lane, F32))
 
         def transform(channel: Value, mask: Value | None) -> None:
+            largest, least = f.variable(0, vector), f.variable(math.inf, vector)
             with f.loop(0, side) as at:
                 offsets = ((at + row * side) * _pitch(self.outputs) + channel for row in range(side))
                 values = [f.load(vector, source.at(offset, F32)) for offset in offsets]
+                points = [value * gain if gain != 1 else value for value, gain in zip(values, gains, strict=True)]
+                largest.value = _largest(f, [largest.value, _largest(f, points) * f.vector(gains, F32).lane(at)])
                 for number, value in enumerate(self.transform.backward(f, values)):
                     f.store(value, halfway.at(at + number * side, vector))
             with f.loop(0, rows) as row:
                 values = [f.load(vector, halfway.at(row * side + column, vector)) for column in range(side)]
                 for column, value in enumerate(self.transform.backward(f, values)):
-                    is_sure = column == 0 or sizes.known_multiple(width) % count == 0
-                    with nullcontext() if is_sure else f.when(room > column):
+                    f.store(value, results.at(row * count + column, vector))
+                    with if_inside(column):
+                        least.value = f.minimum(least.value, f.intrinsic("fabs", value))
+            by_inputs = least_input * f.load(vector, typical_weights.at(channel, F32))
+            limits = f.maximum(by_inputs, largest.value * _HEADROOM * (_LEAST_SHARE / _HEADROOM))
+            doubts = _is_below(f, least.value, limits)
+            with when_any(f, doubts if mask is None else doubts & mask):
+                recompute(channel, limits)
+            with f.loop(0, rows) as row:
+                for column in range(count):
+                    with if_inside(column):
+                        value = f.load(vector, results.at(row * count + column, vector))
                         columns.store(scope.at({y: first_y + row, x: first_x + column}), channel, value, mask)
 
         each_vector(scope, self.outputs, transform)
+
+
+def _largest(f: Function, values: Sequence[Value]) -> Value:
+    """The greatest magnitude in each lane. Compared as integers, NaN is the greatest."""
+    magnitudes = [f.intrinsic("fabs", value).bitcast(I32) for value in values]
+    return functools.reduce(functools.partial(f.intrinsic, "smax"), magnitudes[::-1]).bitcast(F32)
+
+
+def _is_below(f: Function, results: Value, limits: Value) -> Value:
+    """Everything is below a limit that is not finite."""
+    return ~(f.intrinsic("fabs", results) - limits >= 0)
 
 
 def _pitch(channels: int) -> int:
@@ -261,19 +331,22 @@ def _in_blocks(plan: _Winograd) -> Candidate:
         blocks = sizes.minimum(even, plan.tile.count(plan.patches))
         patches, block_count = writer.argument(plan.patches), writer.argument(blocks)
         inputs, outputs = (address(scope, each.buffer, each.offset) for each in (source, target))
+
+        def transformed(row: Value) -> Value:
+            return inputs.at(row * plan.patch_size(plan.inputs), memory_type(plan.kind.left))
+
         with f.loop(writer.begin, writer.end) as block:
             first = block * patches // block_count
             rows = (block + 1) * patches // block_count - first
             with f.loop(0, rows) as row:
-                plan.forward(
-                    scope, first + row, inputs.at(row * plan.patch_size(plan.inputs), memory_type(plan.kind.left))
-                )
+                plan.forward(scope, first + row, transformed(row))
             with f.loop(0, plan.points) as number:
                 gemm = plan.gemm(count.size, point, source, target)
                 lines = microkernel.prefetch_lines(plan.tile, most // plan.tile.rows)
                 multiply(scope.at({point: number, count: rows}), gemm, prefetch_lines=lines)
             with f.loop(0, rows) as row:
-                plan.backward(scope, first + row, outputs.at(row * plan.patch_size(plan.outputs), F32))
+                products = outputs.at(row * plan.patch_size(plan.outputs), F32)
+                plan.backward(scope, first + row, products, transformed(row), source.buffer)
         return [writer.launch(blocks)]
 
     return _candidate(plan, "blocks", launches, source, target)
@@ -284,20 +357,21 @@ def _in_stages(plan: _Winograd) -> Candidate:
     source = Scratch(Buffer(plan.kind.left, (plan.patches, plan.patch_size(plan.inputs)), name="transformed"), 0)
     target = Scratch(Buffer(FLOAT32, (plan.patches, plan.patch_size(plan.outputs)), name="products"), 0)
 
-    def over_patches(stage: Callable[[Scope, Value, Value], None], memory: Scratch, channels: int) -> Launch:
+    def over_patches(stage: Callable[..., None], channels: int, *memories: Scratch) -> Launch:
         writer, per_task = KernelWriter(plan.setting.machine, "winograd"), grain(plan.transform_cycles(channels))
         with each_step(Scope(writer), plan.patches, per_task) as patch:
-            start = writer.argument(memory.buffer) + patch * plan.patch_size(channels) * memory.buffer.dtype.itemsize
-            stage(Scope(writer), patch, start)
+            buffers = [memory.buffer for memory in memories]
+            starts = (writer.argument(x) + patch * writer.argument(x.shape[1] * x.dtype.itemsize) for x in buffers)
+            stage(Scope(writer), patch, *starts)
         return writer.launch(sizes.ceil_div(plan.patches, per_task))
 
     def launches() -> list[Launch]:
         point = sizes.new_axis(plan.points)
         gemm = plan.gemm(plan.patches, point, source, target)
         return [
-            over_patches(plan.forward, source, plan.inputs),
+            over_patches(plan.forward, plan.inputs, source),
             *gemm_launches("winograd", gemm, [point], plan.setting, streams=True),
-            over_patches(plan.backward, target, plan.outputs),
+            over_patches(functools.partial(plan.backward, buffer=source.buffer), plan.outputs, target, source),
         ]
 
     return _candidate(plan, "stages", launches, source, target)

@@ -18,6 +18,8 @@ class Transform:
     weights: Sequence[Sequence[float]]
     forward: _Line
     backward: _Line
+    gains: Sequence[float]
+    """The most that `backward` multiplies each point by."""
 
     @property
     def side(self) -> int:
@@ -50,10 +52,12 @@ FOUR = Transform(
     ],
     _forward_four,
     _backward_four,
+    [1, 1, 1, 8, 8, 1],
 )
 TWO = Transform(
     2,
     [[1, 0, 0], [1 / 2, 1 / 2, 1 / 2], [1 / 2, -1 / 2, 1 / 2], [0, 0, 1]],
     lambda _, d: [d[0] - d[2], d[1] + d[2], d[2] - d[1], d[1] - d[3]],
     lambda _, m: [m[0] + m[1] + m[2], m[1] - m[2] - m[3]],
+    [1, 1, 1, 1],
 )

@@ -52,6 +52,12 @@ class Nest:
         return [scalar for scalar in parts_of(self.stores) if isinstance(scalar, Reduction)]
 
     @property
+    def updates_in_place(self) -> bool:
+        """Whether what it leaves in memory depends on what was there, or on indices that may collide."""
+        loaded = {part.buffer for part in parts_of(self.stores) if isinstance(part, Load)}
+        return self.ordered or any(item.buffer in loaded or scalars.lookups_in([item.offset]) for item in self.stores)
+
+    @property
     def arguments(self) -> tuple[Buffer | Symbol | Fault, ...]:
         axes = self.rows + self.columns
         return arguments_of(self.stores, axes, [extent_of(axis) for axis in axes])

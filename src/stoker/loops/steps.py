@@ -68,11 +68,36 @@ class Define:
 
 
 @dataclass(frozen=True)
-class Copy:
-    """Copy the whole of `target`, at its present size, from the start of `source`."""
+class Move:
+    """`target`, at its present size, gets the content of `source`, which is garbage afterwards."""
 
     source: Buffer
     target: Buffer
+
+
+@dataclass(frozen=True)
+class Grow:
+    """`target` is the memory of `source`, grown if need be and with its content kept. Both sizes are a Loop's."""
+
+    source: Buffer
+    target: Buffer
+
+
+@dataclass(frozen=True)
+class Reuse:
+    """Where the condition holds, the caller may give the output `target` the address of the input `source`.
+
+    The next step is the layer that copies that input to the output's start, and is then skipped.
+    """
+
+    source: Buffer
+    target: Buffer
+    condition: Size = 1
+
+
+@dataclass(frozen=True)
+class Barrier:
+    """No later layer runs beside an earlier one, as it may overwrite what that reads."""
 
 
 @dataclass(frozen=True)
@@ -118,7 +143,9 @@ class Repeat:
     origin: Origin
 
 
-Step: TypeAlias = Region | Layer | Check | Read | Define | Copy | Append | Call | Branch | Repeat
+Step: TypeAlias = (
+    Region | Layer | Check | Read | Define | Move | Grow | Reuse | Barrier | Append | Call | Branch | Repeat
+)
 """The tuner turns every `Region` into a `Layer`, so the plan never meets one."""
 
 

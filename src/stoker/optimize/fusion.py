@@ -19,6 +19,7 @@ from stoker.ir.operations import OPERATIONS
 from stoker.ir.sizes import Shape, Symbol
 from stoker.loops.hints import count_hint, size_hint
 from stoker.optimize import indexing
+from stoker.optimize.in_place import extends_input
 from stoker.optimize.indexing import ReductionAxes, Space
 from stoker.optimize.scores import stored_for_scores
 
@@ -281,6 +282,7 @@ class _Fuser:
     def _is_worth_joining(self, node: Node) -> bool:
         return (
             len(node.inputs) > _MAX_MASKED_PARTS
+            or extends_input(node, self.graph)
             or size_hint(node.output.count, self.hints) > _MAX_MASKED_ELEMENTS
             or all(part in self.epilogues for part in node.inputs)
         )

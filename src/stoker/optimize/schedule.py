@@ -8,18 +8,33 @@ from stoker.ir import composites, sizes
 from stoker.ir import primitives as p
 from stoker.ir.dtypes import DType
 from stoker.ir.graph import Graph, Model, Node, Value
-from stoker.ir.sizes import Symbol
+from stoker.ir.sizes import Size, Symbol
 from stoker.ir.trace import retrace
 from stoker.loops import scalars
 from stoker.loops.buffers import Buffer, Placement, Storage, whole
 from stoker.loops.nests import Nest, store
 from stoker.loops.regions import Operand, Region, StoredTensor
-from stoker.loops.steps import Append, Branch, Call, Check, Copy, Define, Program, Read, Repeat, Step
+from stoker.loops.steps import (
+    Append,
+    Barrier,
+    Branch,
+    Call,
+    Check,
+    Define,
+    Grow,
+    Move,
+    Program,
+    Read,
+    Repeat,
+    Reuse,
+    Step,
+)
 from stoker.optimize import indexing, layout, regions
 from stoker.optimize.exposure import tensors_in
 from stoker.optimize.flow import users_of
 from stoker.optimize.followers import OpenNest
 from stoker.optimize.fusion import fuse, written_order
+from stoker.optimize.in_place import extends_input, last_versions, prefix_condition
 from stoker.optimize.indexing import Space
 from stoker.optimize.lowering import Lowering
 from stoker.optimize.memory import Memory, laid_out, row_major
@@ -91,6 +106,9 @@ class _Scheduler:
             if node.outputs and node.outputs[0] in self.fusion.joined and late.isdisjoint(node.symbols())
             for part in node.inputs
         }
+        self.last_versions = last_versions(graph, self.fusion.stored, {*self.wholes, *self.fusion.joined})
+        self.growing: set[Node | None] = set()
+        """The concatenations that extend a Loop's carried value where it lies."""
 
     def run(self, results: Sequence[Placement | None], last: Sequence[Step] = ()) -> tuple[Step, ...]:
         """The steps that leave each output at its placement. Where `last` is given, they are written only after it."""
@@ -126,16 +144,26 @@ class _Scheduler:
     # Placing values
 
     def _place(self, value: Value, order: Sequence[int], dtype: DType | None = None) -> Placement:
-        """Memory for a value: where the graph's result goes, its part of a concatenation, or a new temporary."""
+        """Memory for a value: that of the graph's result, of a concatenation or Scatter that takes it, or a new one."""
         if value not in self.reserved:
             dtype = dtype or self.widths.stored(value)
             order = self.fusion.orders.get(value, order)
             part = self._part_of_whole(value, dtype, order) if value in self.wholes else None
+            if value in self.last_versions:
+                last = self._place(self.last_versions[value], order, self._type_of(self.last_versions[value]))
+                part = last if last.buffer.dtype == dtype else None
             self.reserved[value] = part or laid_out(value, dtype, order)
         return self.reserved[value]
 
+    def _type_of(self, scattered: Value) -> DType:
+        """A Scatter that adds up does so in memory, and must not round there."""
+        assert isinstance(scattered.primitive, p.Scatter)
+        return self.widths.stored(scattered) if scattered.primitive.op == "set" else scattered.dtype
+
     def _part_of_whole(self, value: Value, dtype: DType, order: Sequence[int]) -> Placement | None:
         node = self.wholes[value]
+        if node in self.growing:
+            return None
         placement = self._place(node.output, order)
         return _parts(node, placement)[node.inputs.index(value)] if placement.buffer.dtype == dtype else None
 
@@ -248,22 +276,62 @@ class _Scheduler:
         space = Space.over(value.shape)
         return layout.order_of_reads(Lowering(self.memory.locate).at(value, space.index), space, self.hints)
 
+    def _start_with(self, x: Value, placement: Placement, condition: Size = 1) -> bool:
+        """If an input is to be copied to the start of an output, does it in a layer that a run in place can skip."""
+        source, target = self.memory.placements.get(x), placement.buffer
+        if source is None or (source.buffer.storage, target.storage) != (Storage.INPUT, Storage.OUTPUT) or x.count == 0:
+            return False
+        copy = NestRegion(self._filling(x, placement, Lowering(self.memory.locate)), [], x, placement, self.hints)
+        self.steps += [Reuse(source.buffer, target, condition), copy, Barrier()]
+        return True
+
     def _join(self, node: Node) -> Region | None:
-        placement = self._place(node.output, self._order_like(node.inputs[0]))
+        first = node.inputs[0]
+        placement = self._place(node.output, self._order_like(first))
+        parts = list(zip(node.inputs, _parts(node, placement), strict=True))
+        if node in self.growing:
+            self.steps.append(Grow(self.memory.placements[first].buffer, placement.buffer))
+            del parts[0]
+        elif extends_input(node, self.graph) and self._start_with(*parts[0], prefix_condition(node)):
+            del parts[0]
         lowering = Lowering(self.memory.locate)
         nests = [
             nest
-            for part, place in zip(node.inputs, _parts(node, placement), strict=True)
+            for part, place in parts
             if self.memory.placements.get(part) != place
             for nest in self._filling(part, place, lowering)
         ]
         return NestRegion(nests, [*lowering.nodes, node], node.output, placement, self.hints) if nests else None
 
-    def _scatter(self, node: Node, scatter: p.Scatter) -> Region:
+    def _reads(self, value: Value, buffer: Buffer) -> bool:
+        element = Lowering(self.memory.locate).at(value, Space.over(value.shape).index)
+        return any(isinstance(part, scalars.Load) and part.buffer is buffer for part in scalars.walk([element]))
+
+    def _overwrite(self, node: Node) -> tuple[Placement, bool, dict[Value, Placement]]:
+        """For a Scatter that may overwrite its data: the result's place, whether the data is there, and copies of the
+        operands that would read it while it changes.
+        """
+        value, x, dtype = node.output, node.inputs[0], self._type_of(node.output)
+        old = self.memory.placements[x]
+        last = self.last_versions.get(value, value)
+        is_free = last not in self.reserved and last not in self.wholes and old.buffer.storage is Storage.TEMPORARY
+        if is_free and old.buffer.dtype == dtype:
+            self.reserved[value] = old
+        placement = self._place(value, self._order_like(x), dtype)
+        readers = (operand for operand in node.inputs[1:] if self._reads(operand, old.buffer))
+        copies = {operand: self._copied(operand, operand.dtype, range(operand.rank)) for operand in readers}
+        self.steps.append(Barrier())
+        return placement, placement == old or (layout.is_dense(placement) and self._start_with(x, placement)), copies
+
+    def _scatter(self, node: Node, scatter: p.Scatter) -> Region | None:
         x, updates, *indices = node.inputs
-        placement = self._place(node.output, self._order_like(x), None if scatter.op == "set" else x.dtype)
-        lowering = Lowering(self.memory.locate)
-        nests = self._filling(x, placement, lowering)
+        if x in self.last_versions:
+            placement, is_filled, copies = self._overwrite(node)
+        else:
+            placement = self._place(node.output, self._order_like(x), self._type_of(node.output))
+            is_filled, copies = False, {}
+        lowering = Lowering(lambda value: copies.get(value) or self.memory.locate(value))
+        nests = [] if is_filled else self._filling(x, placement, lowering)
         shape = indexing.updates_shape(node)
         if sizes.product(shape) != 0:
             space = Space.over(shape)
@@ -275,7 +343,7 @@ class _Scheduler:
             rows = tuple(axis for axis in space.axes() if scatter.distinct or axis.size in target)
             columns = tuple(axis for axis in space.axes() if axis not in rows)
             nests.append(Nest(rows, columns, (store(placement.buffer, offset, element, is_possible),), bool(columns)))
-        return NestRegion(nests, [*lowering.nodes, node], node.output, placement, self.hints)
+        return NestRegion(nests, [*lowering.nodes, node], node.output, placement, self.hints) if nests else None
 
     # Control flow
 
@@ -291,6 +359,13 @@ class _Scheduler:
 
         self.steps.append(Branch(branch.condition, steps_of(branch.then), steps_of(branch.otherwise)))
 
+    def can_grow(self, before: Value, after: Value, changing: Sequence[Symbol]) -> bool:
+        node = after.node
+        if node is None or not extends_input(node, self.graph) or node.inputs[0] is not before:
+            return False
+        varies = not sizes.symbols_of(before.shape).isdisjoint(changing)
+        return varies and prefix_condition(node) == 1 and before not in self.last_versions
+
     def _loop(self, node: Node, loop: p.Loop) -> None:
         body, count = loop.body, len(node.inputs)
         buffers = self._new_buffers(node.outputs)
@@ -299,12 +374,21 @@ class _Scheduler:
         for value, buffer in zip(node.inputs, buffers, strict=False):
             self._copy(value, row_major(value, buffer))
         # Results go to buffers of their own first, since the body may read a carried value to its very end.
-        results = [
-            None if number < count and value is body.inputs[number] else laid_out(value, value.dtype)
-            for number, value in enumerate(body.outputs)
+        inner = self._nested(body)
+        results: list[Placement | None] = [laid_out(value, value.dtype) for value in body.outputs]
+        staying = set()
+        for number, (before, after) in enumerate(zip(body.inputs, body.outputs, strict=False)):
+            if after is before or inner.last_versions.get(before) is after:
+                results[number] = None if after is before else whole(buffers[number])
+                staying.add(number)
+            elif body.outputs.index(after) == number and inner.can_grow(before, after, loop.symbols):
+                inner.growing.add(after.node)
+                staying.add(number)
+        steps = list(inner.run(results))
+        moves = [
+            (at.buffer, buffer) if at and number not in staying else None
+            for number, (at, buffer) in enumerate(zip(results, buffers, strict=True))
         ]
-        steps = list(self._nested(body).run(results))
-        moves = [(at.buffer, buffer) if at else None for at, buffer in zip(results, buffers, strict=True)]
         steps += [Append(*move, loop.iteration, node.origin) for move in moves[count:] if move]
         again = loop.again
         if not sizes.symbols_of([again]).isdisjoint(loop.symbols):
@@ -312,7 +396,7 @@ class _Scheduler:
             steps.append(Define((kept,), (again,)))
             again = kept.size
         steps += _sizing(loop.symbols, body.inputs, body.outputs[:count])
-        steps += [Copy(*move) for move in moves[:count] if move]
+        steps += [Move(*move) for move in moves[:count] if move]
         self.steps.append(Repeat(loop.iteration, loop.limit, loop.enter, again, tuple(steps), node.origin))
 
 

@@ -1,7 +1,7 @@
 """Which of a GPU's layers may run at the same time.
 
-Outside If and Loop, every element of a buffer is written once. So a layer has to follow only those that wrote what it
-reads, as long as layers that may overlap share no memory.
+Outside If and Loop, and between barriers, every element of a buffer is written once. So a layer has to follow only
+those that wrote what it reads, as long as layers that may overlap share no memory.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from stoker.ir import sizes
 from stoker.ir.sizes import Symbol
 from stoker.loops.buffers import Buffer, Storage
-from stoker.loops.steps import Check, Layer, Read, Step
+from stoker.loops.steps import Barrier, Check, Layer, Read, Reuse, Step
 from stoker.plan.lifetimes import Overlap, mentioned_buffers
 from stoker.plan.memory import usual_value
 
@@ -41,7 +41,7 @@ def find_branches(steps: Sequence[Step], hints: Mapping[Symbol, int], room: int)
         return usual_value(sizes.total(sizes.product(each.placement.shape) for each in layer.tensors), hints) > room
 
     branches, first = Branches(), 0
-    for _, group in itertools.groupby(steps if room else (), stays_in_the_queue):
+    for _, group in itertools.groupby(steps if room else (), _may_overlap):
         layers = [step for step in group if isinstance(step, Layer) and step.choices[-1].launches]
         follows, beside = _partial_order(layers, is_large)
         if not any(beside):
@@ -59,6 +59,10 @@ def find_branches(steps: Sequence[Step], hints: Mapping[Symbol, int], room: int)
 
 def stays_in_the_queue(step: Step) -> bool:
     """Whether the host goes on without waiting for the GPU, and whatever the data is."""
+    return _may_overlap(step) or isinstance(step, Barrier | Reuse)
+
+
+def _may_overlap(step: Step) -> bool:
     return isinstance(step, Layer | Check) or (isinstance(step, Read) and step.only_if_stepping)
 
 

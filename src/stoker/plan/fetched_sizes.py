@@ -13,7 +13,7 @@ from stoker.ir import sizes
 from stoker.ir.sizes import Expr, Symbol
 from stoker.loops.buffers import Buffer, Storage
 from stoker.loops.kernels import Launch, Target, TensorMap
-from stoker.loops.steps import Check, Layer, Program, Read, Step
+from stoker.loops.steps import Barrier, Check, Layer, Program, Read, Step
 from stoker.plan.lifetimes import mentioned_buffers
 
 MOST_BYTES = 16 << 20
@@ -40,7 +40,7 @@ class FetchedSizes:
             self.unread.append(step)
             self._unseen.append(dataclasses.replace(step, only_if_stepping=True))
             self._places.update((symbol, (step.buffer, at)) for at, symbol in enumerate(step.symbols))
-        elif not self.unread or (isinstance(step, Check) and not self._needs([step.condition, *step.values])):
+        elif not self.unread or self._needs_no_size(step):
             self.steps.append(step)
         elif isinstance(step, Layer) and (layer := self._layer(step)):
             self.steps += [*self._unseen, layer]
@@ -48,6 +48,9 @@ class FetchedSizes:
         else:
             self.steps += [*self.unread, step]
             self.unread, self._unseen, self._places = [], [], {}
+
+    def _needs_no_size(self, step: Step) -> bool:
+        return not self._needs([step.condition, *step.values]) if isinstance(step, Check) else isinstance(step, Barrier)
 
     def _can_wait(self, read: Read) -> bool:
         is_bounded = all(max(-symbol.low, symbol.high) < 2**31 for symbol in read.symbols)

@@ -34,6 +34,7 @@ class Memory:
         self.addresses: dict[Buffer, Operand] = {}
         self.blocks: dict[Buffer, int] = {}
         self.usual_bytes = 0
+        self._exchanging: set[tuple[Buffer, Buffer]] = set()
         self._hints, self._rooms, self._overlaps = hints, rooms, overlaps
 
     def fits_arena(self, buffer: Buffer, is_early: Callable[[Size], bool]) -> bool:
@@ -80,6 +81,23 @@ class Memory:
             fixed = offset.word == Word.ZERO
             address = Operand(arena, offset.constant) if fixed else run.keep(run.state[arena] + run.value(offset))
             self.addresses.update(dict.fromkeys(slot, address))
+
+    def can_exchange(self, first: Buffer, second: Buffer, is_early: Callable[[Size], bool]) -> bool:
+        """Whether each would fit the other's memory."""
+        in_arena = [self.fits_arena(buffer, is_early) for buffer in (first, second)]
+        return not any(in_arena) or (all(in_arena) and self._bytes(first) == self._bytes(second))
+
+    def let_exchange(self, run: Emitter, first: Buffer, second: Buffer) -> None:
+        """Gives two placed buffers addresses that `exchanged_words` can swap."""
+        self._exchanging.add((first, second))
+        if first not in self.blocks:
+            run.flush()
+            self.addresses.update({each: run.keep(run.value(self.addresses[each])) for each in (first, second)})
+
+    def exchanged_words(self, first: Buffer, second: Buffer) -> list[tuple[int, int]]:
+        """The pairs of words to swap so that each buffer gets the other's memory; none if they cannot."""
+        count = 0 if (first, second) not in self._exchanging else 2 if first in self.blocks else 1
+        return [(self.addresses[first].word + at, self.addresses[second].word + at) for at in range(count)]
 
     def reserve(self, emitter: Emitter, buffer: Buffer, space: Space = Space.DEVICE, guard: int | None = None) -> None:
         """Makes room for a buffer that is about to be written."""

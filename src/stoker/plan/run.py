@@ -12,9 +12,12 @@ from stoker.loops.buffers import Buffer, Storage
 from stoker.loops.kernels import LIBRARY, Compiled, Launch
 from stoker.loops.steps import (
     Define,
+    Grow,
+    Move,
     Program,
     Read,
     Repeat,
+    Reuse,
     Step,
     walk_steps,
 )
@@ -22,8 +25,9 @@ from stoker.plan.branches import Branches, stays_in_the_queue
 from stoker.plan.commands import Kind, Operand
 from stoker.plan.fetched_sizes import FetchedSizes
 from stoker.plan.launches import KernelTable, Launcher
-from stoker.plan.lifetimes import find_lifetimes, launched_buffers, launches_of
+from stoker.plan.lifetimes import Lifetime, find_lifetimes, launched_buffers, launches_of
 from stoker.plan.memory import Memory
+from stoker.plan.overlaps import check_overlaps
 from stoker.plan.repeating import Repetition
 from stoker.plan.shapes import Shapes
 from stoker.plan.step_writer import StepWriter
@@ -61,6 +65,8 @@ class Run(StepWriter):
         self._late_outputs = [output for output in program.outputs if not all(map(shapes.is_early, output.shape))]
         has_parts = bool(fetched.unread) and fetched.rooms.keys() >= set(self._late_outputs)
         self.sized_afterwards = self._late_outputs if has_parts else []
+        reuses = (step for step in program.steps if isinstance(step, Reuse))
+        self.reuses = {step.target: step for step in reuses if step.target not in self._late_outputs}
 
     def write(self, kernels: KernelTable, compiled: Compiled, spoiling: Sequence[Launch]) -> None:
         program, shapes = self._program, self._shapes
@@ -78,6 +84,7 @@ class Run(StepWriter):
             if any(launch.kernel is LIBRARY for launch in launches_of(steps)):
                 entry = self.words(self.state[Word.KERNELS])[kernels.number(LIBRARY, compiled)]
                 self.state[self.ledger.word_of(self._has_library)] = entry
+            self._compare_addresses()
             self._place_buffers(steps)
             self._steps(steps)
         with self._unless_part(Part.KERNELS):
@@ -116,16 +123,41 @@ class Run(StepWriter):
                     self.add(Kind.SERVE, Request.SEED, 0, 0, 0)
                     self.flush()
 
+    def _compare_addresses(self) -> None:
+        records = {buffer: record for buffer, record in self._records.items() if buffer not in self._late_outputs}
+        check_overlaps(self, records, self.reuses)
+        for reuse in self.reuses.values():
+            self._is_reused[reuse] = symbol = Symbol("reused", 0, 1)
+            is_same = self.state[records[reuse.source]] == self.state[records[reuse.target]]
+            self.state[self.ledger.word_of(symbol)] = self.f.select(is_same, 1, 0)
+
+    def _exchanges(self, steps: Sequence[Step], lifetimes: dict[Buffer, Lifetime]) -> list[Move]:
+        """The moves that swap two buffers' addresses. Either may then lie in the other's place, at any time."""
+        moves = (step for step in walk_steps(steps) if isinstance(step, Move))
+        found = [move for move in moves if self.memory.can_exchange(move.source, move.target, self._shapes.is_early)]
+        overlaps = self._branches.overlaps
+        for source, target in ((move.source, move.target) for move in found):
+            moments = lifetimes[source] + lifetimes[target]
+            lifetimes[source] = lifetimes[target] = min(moments), max(moments)
+            overlaps[source] = overlaps[target] = overlaps[source] | overlaps[target]
+        return found
+
     def _place_buffers(self, steps: Sequence[Step]) -> None:
         late_outputs, addresses = self._late_outputs, self.memory.addresses
         lifetimes = find_lifetimes(steps, [*late_outputs, *(read.buffer for read in self._unread)])
         on_host = dict.fromkeys(read.buffer for read in self._shapes.reads if self._gpu)
         uploaded = [buffer for buffer in on_host if buffer in lifetimes]
         lifetimes.update({buffer: (0, lifetimes[buffer][1]) for buffer in uploaded})
+        grown = {step.target: step.source for step in walk_steps(steps) if isinstance(step, Grow)}
+        lifetimes = {buffer: lifetime for buffer, lifetime in lifetimes.items() if buffer not in grown}
+        exchanges = self._exchanges(steps, lifetimes)
         own = [*(buffer for buffer in lifetimes if buffer.storage is Storage.TEMPORARY), *late_outputs, *uploaded]
         early = dict.fromkeys(buffer for buffer in own if self.memory.fits_arena(buffer, self._shapes.is_early))
         self.memory.place_in_arena(self._shapes, self, list(early), lifetimes)
         self.memory.place_in_blocks(self, [buffer for buffer in own if buffer not in early], lifetimes)
+        for move in exchanges:
+            self.memory.let_exchange(self, move.source, move.target)
+        addresses.update((target, addresses[source]) for target, source in grown.items())
         for buffer, record in self._records.items():
             if buffer in self.sized_afterwards:
                 self.flush()

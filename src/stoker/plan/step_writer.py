@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -12,15 +13,18 @@ from stoker.loops.buffers import Buffer
 from stoker.loops.kernels import Guard
 from stoker.loops.steps import (
     Append,
+    Barrier,
     Branch,
     Call,
     Check,
     Choice,
-    Copy,
     Define,
+    Grow,
     Layer,
+    Move,
     Read,
     Repeat,
+    Reuse,
     Step,
 )
 from stoker.plan.branches import Branches
@@ -45,6 +49,7 @@ class StepWriter(Emitter):
         self._device_copy = Kind.DEVICE_COPY if gpu else Kind.HOST_COPY
         self._has_library = Symbol("library", 0, 1)
         self._alignments: dict[Buffer, Symbol] = {}
+        self._is_reused: dict[Reuse, Symbol] = {}
         self.memory = memory
         self.layers: list[Layer] = []
         self.picks: list[Pick] = []
@@ -57,10 +62,13 @@ class StepWriter(Emitter):
         return self._shapes.byte_count(size) if self._shapes.is_early(size) else super().byte_count(size)
 
     def _steps(self, steps: Sequence[Step]) -> None:
-        for step in steps:
+        for previous, step in itertools.pairwise([Barrier(), *steps]):
             match step:
                 case Layer():
-                    self._layer(step)
+                    is_reused = self._is_reused.get(previous) if isinstance(previous, Reuse) else None
+                    self._layer(step, 1 if is_reused is None else 1 - is_reused.size)
+                case Barrier() | Reuse():
+                    pass
                 case Check():
                     text = step.message.format(*(spelled(self.size(value)) for value in step.values))
                     self._fail_if(sizes.equal(step.condition, 0), at_nodes(step.origin, text))
@@ -73,8 +81,11 @@ class StepWriter(Emitter):
                     self._read(step)
                 case Define():
                     self._define(step.symbols, step.values)
-                case Copy():
-                    self._copy(self._device_copy, step.target, self.memory.addresses[step.source])
+                case Move():
+                    self._move(step)
+                case Grow():
+                    self.flush()
+                    self._grow(self.memory.blocks[step.source], step.source.nbytes, step.target.nbytes)
                 case Append():
                     self._append(step)
                 case Call():
@@ -114,13 +125,13 @@ class StepWriter(Emitter):
                 yield choice, (1 - decided) * condition
                 decided = sizes.either(decided, condition)
 
-    def _layer(self, layer: Layer) -> None:
+    def _layer(self, layer: Layer, is_needed: Size) -> None:
         if distances := self._branches.follows.get(id(layer)):
             self.add(Kind.FOLLOW, *distances)
         for choice, taken in self._taken_choices(layer):
             if taken == 0:
                 continue
-            guard = self._guard(taken)
+            guard = self._guard(taken * is_needed)
             for buffer in launched_buffers(choice.launches):
                 self.memory.reserve(self, buffer, guard=guard)
             for launch in choice.launches:
@@ -174,6 +185,14 @@ class StepWriter(Emitter):
             self._grow(self.memory.blocks[target], source.nbytes * row, source.nbytes * (row + 1))
         start = self.keep(self.value(self.memory.addresses[target]) + self.render(source.nbytes * row))
         self.add(self._device_copy, start, self.memory.addresses[source], self.byte_count(source.nbytes))
+
+    def _move(self, step: Move) -> None:
+        words = self.memory.exchanged_words(step.source, step.target)
+        if not words:
+            self._copy(self._device_copy, step.target, self.memory.addresses[step.source])
+        self.flush()
+        for first, second in words:
+            self.state[first], self.state[second] = self.state[second], self.state[first]
 
     def _grow(self, block: int, kept: Size, needed: Size) -> None:
         """Moves the block's contents to a spare block if they have no room, and swaps the two."""

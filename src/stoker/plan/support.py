@@ -9,6 +9,7 @@ from functools import cache
 from stoker.native import I32, I64, PTR, Machine, Module, Value, compile_object
 from stoker.plan.commands import EXECUTE, MOST_OPERANDS, PLAN_RUN, PLAN_SETUP, Kind
 from stoker.plan.gpu_queue import layer_nanoseconds, release_queue, write_gpu_queue
+from stoker.plan.overlaps import write_overlap_check
 from stoker.plan.routines import Private, Routine, Words, is_capturing
 from stoker.runtime import abi
 from stoker.runtime.abi import Outcome, Request, Word
@@ -23,6 +24,7 @@ def support_object(machine: Machine, *, gpu: bool) -> bytes:
     if gpu:
         write_gpu_queue(module)
         _write_copy_kernel(module)
+    write_overlap_check(module)
     _write_serve(Routine(module, "serve", 4))
     _write_wait(Routine(module, "wait"), gpu)
     _write_poll(Routine(module, "poll"))

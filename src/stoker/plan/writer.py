@@ -123,6 +123,8 @@ def _write_target(build: TargetBuild, store: WeightStore) -> tuple[tables.Target
 
     flags = dict.fromkeys((read.buffer for read in shapes.reads), abi.ON_HOST | abi.DECIDES_SHAPES)
     flags.update(dict.fromkeys(run.sized_afterwards, abi.SIZED_AFTERWARDS))
+    for output, reuse in run.reuses.items():
+        flags[output] = tensors.index(reuse.source) + 1 << abi.IN_PLACE_SHIFT
     plan = compile_object(ledger.module.text(), machine, quick=True)
     code = tables.Code(
         state_words=ledger.word_count,
@@ -151,5 +153,6 @@ def _write_target(build: TargetBuild, store: WeightStore) -> tuple[tables.Target
         "features": entry.features,
         "abi": entry.abi,
         "memory": {"weights": weight_bytes, "arena": run.memory.usual_bytes, "code": len(entry.code)},
+        "in_place": {output.name: reuse.source.name for output, reuse in run.reuses.items()},
         "layers": describe_layers(run.layers, program.hints),
     }

@@ -30,6 +30,7 @@ UNKNOWN = -1  # A dimension that only the run itself decides.
 ON_HOST = 1  # A tensor's flag: its address is a host address on a GPU too.
 DECIDES_SHAPES = 2  # A tensor's flag: `stoker_shapes` reads its values.
 SIZED_AFTERWARDS = 4  # An output's flag: the data decides its shape, and the host may learn that later; see `Part`.
+IN_PLACE_SHIFT = 8  # Above it, an output's flags count from 1 the input whose memory it may be given.
 
 
 class Word(IntEnum):

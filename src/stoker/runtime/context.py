@@ -15,7 +15,7 @@ from .program import Program
 from .signature import check_profile, check_shape, unknown_name
 from .state import State
 from .tables import Shape
-from .tensors import RawTensor, locate, resolve
+from .tensors import RawTensor, locate, overlap, resolve
 
 Allocator = Callable[[str, Shape, int], Optional[int]]
 """Given an output's name, shape and bytes, returns its address, or None to keep the one that was set."""
@@ -240,8 +240,8 @@ class Context:
                 self._launch_in_part(timeout, allocator, observer)
             else:
                 self.launch(timeout, allocator, observer)
-        except BaseException:
-            self.spoil_outputs(stream)
+        except BaseException as error:
+            self.spoil_outputs(stream, keeps_inputs=isinstance(error, InputError))
             raise
         finally:
             self._lock.release()
@@ -290,16 +290,20 @@ class Context:
             with self.program.gpu as gpu:
                 gpu.synchronize(stream)
             if self.state.status[0]:
-                self.spoil_outputs(stream)
+                self.spoil_outputs(stream, keeps_inputs=False)
                 raise self.state.take_fault()
 
     def cancel(self) -> None:
         """From any thread, stops the run in progress at the next turn of a Loop."""
         self.state.words[_CANCEL] = 1
 
-    def spoil_outputs(self, stream: int = 0) -> None:
-        """Fills with NaN, or the integer furthest from zero, each output whose address and size are known."""
+    def spoil_outputs(self, stream: int = 0, keeps_inputs: bool = True) -> None:
+        """Fills with NaN, or the integer furthest from zero, each output whose address and size are known.
+
+        A run that was refused has changed nothing, so it leaves an output that lies in an input's memory.
+        """
         program = self.program
+        kept = [(x.address, max(x.nbytes, 1)) for x in map(self.tensor, range(self._count if keeps_inputs else 0))]
         with contextlib.suppress(DeviceError), contextlib.ExitStack() as stack:
             if program.gpu is not None:
                 stack.enter_context(program.gpu)
@@ -308,6 +312,8 @@ class Context:
                 if not any(isinstance(size, str) for size in declared):
                     tensor = tensor._replace(shape=tuple(map(int, declared)))
                 elif self._output_shapes is None or UNKNOWN in self._output_shapes[number - self._count]:
+                    continue
+                if any(overlap(tensor.address, tensor.nbytes, *span) for span in kept):
                     continue
                 if tensor.address and self._numbers[program.tensors[number].name] == number:
                     tensor.spoil(stream)

@@ -94,6 +94,11 @@ class Engine:
         layers: List[Dict[str, Any]] = self.target["layers"]
         return layers
 
+    @property
+    def in_place(self) -> Dict[str, str]:
+        """By output, the input whose memory it may be given."""
+        return dict(self.target.get("in_place", {}))
+
     def run(
         self,
         inputs: Mapping[str, Any],

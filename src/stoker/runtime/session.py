@@ -5,17 +5,17 @@ from typing import Any, Callable, Dict, List, Mapping, Optional, Union
 
 import numpy as np
 
-from .abi import ON_HOST, UNKNOWN, Space, Word
+from .abi import IN_PLACE_SHIFT, ON_HOST, UNKNOWN, Space, Word
 from .context import Context, Pause
 from .conversion import as_input, is_ready
 from .dlpack import borrow
 from .errors import DeviceError, InputError
 from .host import address_of, byte_count, memory_limit, out_of_memory
 from .program import Program
-from .signature import check_names, describe, unknown_name
+from .signature import check_names, describe, overlap_message, unknown_name
 from .state import State
 from .tables import Shape, spoiled_value
-from .tensors import RawTensor
+from .tensors import RawTensor, overlap
 from .transfers import LEAST_BYTES, ResultMemory, Transfers
 
 Observer = Callable[[Pause], None]
@@ -110,18 +110,19 @@ class Session:
                 number = first + [tensor.name for tensor in self._outputs].index(name)
                 targets[number] = self._bind_output(number, shape, buffers.get(name))
 
-            _check_apart(sources, buffers)
             late = False
             for number, shape in enumerate(shapes, first):
                 if UNKNOWN in shape:
                     late = True
                 else:
                     targets[number] = self._bind_output(number, shape, buffers.get(self._outputs[number - first].name))
+            if late or any(self._gpu and isinstance(buffer, np.ndarray) for buffer in buffers.values()):
+                self._check_apart(sources, buffers)
             context.launch(timeout, place if late else None, observer)
             if self._gpu is not None:
                 self._collect(targets)
-        except BaseException:
-            self._abandon(buffers)
+        except BaseException as error:
+            self._abandon(self._apart_from(inputs, buffers) if isinstance(error, InputError) else buffers)
             raise
         self._is_plain = self._gpu is None and not late and not context.reads_values
         return {name: given.get(name, targets[number]) for number, (name, _, _) in enumerate(self._outputs, first)}
@@ -203,6 +204,29 @@ class Session:
         if state.status[0]:
             raise state.take_fault()
 
+    def _check_apart(self, sources: List[Tensor], buffers: Mapping[str, Tensor]) -> None:
+        """The plan checks this itself, but sees neither what is staged nor what the data sizes."""
+        others = list(sources)
+        for (name, _, _), flags in zip(self._outputs, self._program.code.tensor_flags[len(sources) :]):
+            buffer, partner = buffers.get(name), (flags >> IN_PLACE_SHIFT) - 1
+            if buffer is None:
+                continue
+            for number, other in enumerate(others):
+                if _overlap(buffer, other) and (number, _address(other)) != (partner, _address(buffer)):
+                    raise InputError(overlap_message(name, None if partner < 0 else self._inputs[partner].name))
+            others.append(buffer)
+
+    def _apart_from(self, inputs: Any, buffers: Mapping[str, Tensor]) -> Dict[str, Tensor]:
+        """The buffers that can be overwritten without harm to the inputs of a run that was refused."""
+        kept: List[Tensor] = []
+        for value in inputs.values() if isinstance(inputs, Mapping) else ():
+            if isinstance(value, np.ndarray):
+                kept.append(value)
+            elif hasattr(value, "__dlpack__"):
+                with contextlib.suppress(InputError):
+                    kept.append(borrow("an input", value, self._gpu, self._stream).tensor)
+        return {name: buffer for name, buffer in buffers.items() if not any(_overlap(buffer, x) for x in kept)}
+
     def _abandon(self, buffers: Mapping[str, Tensor]) -> None:
         """Leaves no kernel at work on the caller's memory, and nothing there that looks like a result."""
         if self._gpu is not None:
@@ -236,11 +260,7 @@ def _new_array(name: str, dtype: np.dtype, shape: Shape, memory: Optional[Result
     raise out_of_memory(byte_count(dtype, shape), f"output '{name}' of shape {list(shape)}")
 
 
-def _check_apart(sources: List[Tensor], buffers: Dict[str, Tensor]) -> None:
-    others = list(sources)
-    for name, buffer in buffers.items():
-        start = _address(buffer)
-        if any(start < _address(other) + other.nbytes and _address(other) < start + buffer.nbytes for other in others):
-            buffers.clear()  # Spoiling them could destroy an input.
-            raise InputError(f"the buffer for output '{name}' shares memory with an input or another output.")
-        others.append(buffer)
+def _overlap(first: Tensor, second: Tensor) -> bool:
+    if isinstance(first, np.ndarray) and isinstance(second, np.ndarray):
+        return bool(np.may_share_memory(first, second))
+    return overlap(_address(first), first.nbytes, _address(second), second.nbytes)

@@ -20,6 +20,14 @@ def unknown_name(name: object, kind: str, tensors: Iterable[TensorInfo]) -> Inpu
     )
 
 
+def overlap_message(output: str, partner: Optional[str], is_conditional: bool = False) -> str:
+    text = f"the buffer for output '{output}' shares memory with an input or another output."
+    if partner is None:
+        return text + " Give it memory of its own."
+    where = ", while the axes before the one that grows have length 1" if is_conditional else ""
+    return f"{text} It may only start where input '{partner}' does{where}."
+
+
 def check_names(tensors: Sequence[TensorInfo], inputs: Mapping[str, object]) -> None:
     if not hasattr(inputs, "keys"):
         example = ", ".join(f"'{tensor.name}': array" for tensor in tensors)

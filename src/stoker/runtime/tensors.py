@@ -55,6 +55,10 @@ class RawTensor(NamedTuple):
         self.write(spoiled_value(self.dtype), stream)
 
 
+def overlap(start: int, count: int, other_start: int, other_count: int) -> bool:
+    return max(start, other_start) < min(start + count, other_start + other_count)
+
+
 def resolve(words: Any, operand: Sequence[int]) -> int:
     """A number in a plan's details: a word of the state, and a constant to add."""
     return int(words[operand[0]] + operand[1])

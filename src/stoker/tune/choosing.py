@@ -175,7 +175,8 @@ class Chooser:
             and self.points[point].is_timed
             and self.runnable[point].issuperset(run)
             and all(
-                region.anchor is not None or (len(region.nests) == 1 and not region.nests[0].ordered) for region in run
+                region.anchor is not None or (len(region.nests) == 1 and not region.nests[0].updates_in_place)
+                for region in run
             )
             and size_hint(sizes.total(map(operations, run)), hints) >= _LEAST_TIMED_OPERATIONS
             and size_hint(sizes.total(buffer.nbytes for buffer in buffers), hints) <= _MOST_TIMED_BYTES

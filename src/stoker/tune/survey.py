@@ -10,7 +10,7 @@ from stoker.ir.sizes import Size, Symbol
 from stoker.loops.buffers import Buffer, Storage
 from stoker.loops.hints import size_hint
 from stoker.loops.regions import Region
-from stoker.loops.steps import Append, Branch, Call, Check, Copy, Read, Repeat, Step, walk_steps
+from stoker.loops.steps import Append, Branch, Call, Check, Grow, Move, Read, Repeat, Step, walk_steps
 
 _LONGEST_RUN = 3
 
@@ -45,7 +45,7 @@ def runnable_regions(steps: Sequence[Step], hints: Mapping[Symbol, int]) -> set[
 def buffers_used(step: Step) -> set[Buffer]:
     if isinstance(step, Region):
         return {*step.writes, *step.reads}
-    if isinstance(step, Copy | Append):
+    if isinstance(step, Move | Grow | Append):
         return {step.source, step.target}
     if isinstance(step, Call):
         return {*step.inputs, *step.outputs}

@@ -185,6 +185,7 @@ static int load_code(stoker_engine *engine, cursor *table) {
         return damaged(&engine->file, "its code does not fit its tensors");
     for (tensor_entry *entry = engine->tensors; entry < end; entry++) {
         entry->flags = next_integer(table);
+        entry->info.in_place_input = (int)(entry->flags >> IN_PLACE_SHIFT) - 1;
         entry->info.is_on_host = !engine->device || entry->flags & ON_HOST;
     }
     if (load_pool(table)) return -1;
@@ -422,7 +423,15 @@ static int await_stream(const gpu *device, void *stream) {
     return enter(device) ? -1 : leave(device, call_driver(device, "cuStreamSynchronize", AS_WORD(stream), 0, 0, 0));
 }
 
-/* Fills each output whose size is known, and keeps the error that led here. */
+static int lies_in_an_input(stoker_context *context, int64_t start, int64_t bytes) {
+    for (const binding *input = context->bindings; input < context->bindings + context->engine->input_count; input++) {
+        int64_t size = bytes_of(context, (int)(input - context->bindings));
+        if (input->given && input->given < start + bytes && start < input->given + (size > 0 ? size : 1)) return 1;
+    }
+    return 0;
+}
+
+/* Fills each output whose size is known, and keeps the error that led here. A refused run leaves the inputs whole. */
 static int spoil_outputs(stoker_context *context, void *stream) {
     char error[MESSAGE_BYTES];
     memcpy(error, last_error, sizeof error);
@@ -430,6 +439,7 @@ static int spoil_outputs(stoker_context *context, void *stream) {
         const binding *bound = &context->bindings[tensor];
         blob element = context->engine->tensors[tensor].spoiled;
         int64_t bytes = bytes_of(context, tensor), room = bound->given ? bound->capacity : bound->own[1];
+        if (!context->has_started && bound->given && lies_in_an_input(context, bound->given, bytes)) continue;
         char *filled = bytes > 0 && bytes <= room ? (char *)malloc((size_t)bytes) : NULL;
         for (int64_t at = 0; filled && at < bytes; at += (int64_t)element.size)
             memcpy(filled + at, element.data, element.size);
@@ -453,6 +463,7 @@ static int take_fault(stoker_context *context, void *stream) {
 static int launch(stoker_context *context, void *stream) {
     const stoker_engine *engine = context->engine;
     words_of(context)[WORD_STREAM] = AS_WORD(stream);
+    context->has_started = 0;
     for (int tensor = 0; tensor < engine->input_count; tensor++) {
         if (engine->tensors[tensor].flags & DECIDES_SHAPES) context->is_resolved = 0;
         if (check_input(context, tensor, 1)) return -1;
@@ -460,6 +471,7 @@ static int launch(stoker_context *context, void *stream) {
     if (check_process(engine->device) || take_fault(context, stream) || resolve_shapes(context)) return -1;
     for (int tensor = engine->input_count; tensor < engine->tensor_count; tensor++)
         if (!context->bindings[tensor].is_late && place_tensor(context, tensor, bytes_of(context, tensor))) return -1;
+    context->has_started = 1;
     return conclude(context, engine->run(words_of(context)));
 }
 

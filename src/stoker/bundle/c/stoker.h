@@ -28,6 +28,7 @@ typedef struct {
     int rank;
     int64_t shape[STOKER_MAX_RANK];       /* -1 for a free axis. */
     int64_t usual_shape[STOKER_MAX_RANK]; /* An input's optimum in the first profile; -1 where it has none. */
+    int in_place_input;                   /* The input whose address this output may be given, or -1. */
 } stoker_tensor;
 
 /* The reason for this thread's last failure. */
@@ -57,7 +58,8 @@ int stoker_get_shape(stoker_context *context, int tensor, int64_t *shape);
 /* The tensor's size at its present shape. */
 int64_t stoker_get_bytes(stoker_context *context, int tensor);
 
-/* Gives a tensor memory of your own, of `capacity` bytes. One that is given none lives in the context's. */
+/* Gives a tensor memory of your own, of `capacity` bytes. One that is given none lives in the context's.
+ * An output's may overlap no other tensor's, but it may start where its `in_place_input` does. */
 int stoker_set_address(stoker_context *context, int tensor, void *address, size_t capacity);
 /* Copy the whole tensor from or to host memory of `bytes` bytes. Reading waits for the stream's work. */
 int stoker_write(stoker_context *context, int tensor, const void *source, size_t bytes, void *stream);

@@ -9,7 +9,8 @@ enum {
     UNKNOWN = -1,
     ON_HOST = 1,
     DECIDES_SHAPES = 2,
-    SIZED_AFTERWARDS = 4
+    SIZED_AFTERWARDS = 4,
+    IN_PLACE_SHIFT = 8
 };
 
 #define NAME_SETUP "stoker_setup"

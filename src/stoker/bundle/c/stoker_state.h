@@ -40,7 +40,7 @@ struct stoker_context {
     stoker_engine *engine;
     block *blocks;
     binding *bindings;
-    int is_resolved, is_busy;
+    int is_resolved, is_busy, has_started;
     int64_t host_status[STATUS_BYTES / 8];
 };
 
@@ -155,7 +155,10 @@ static int conclude(stoker_context *context, int64_t outcome) {
     if (outcome <= 0) return outcome ? -1 : 0;
     cursor messages = context->engine->messages;
     const char *text = "";
-    for (; outcome > 0 && !messages.broken; outcome--) next_integer(&messages), text = next_blob(&messages).data;
+    int64_t blames_input = 0;
+    for (; outcome > 0 && !messages.broken; outcome--)
+        blames_input = next_integer(&messages), text = next_blob(&messages).data;
+    if (blames_input) context->has_started = 0;
     for (last_error[0] = 0; *text; text++) {
         char *end;
         if (*text != 1) {

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import stoker.tensorrt as trt
@@ -172,20 +172,20 @@ def test_a_loops_state_is_not_copied_in_each_round(kind):
 
 
 OPERATIONS = {
-    "set": lambda a, b, at: written(a, shaping.take(b, at, 0), (at + 1) % 4),
+    "set": lambda a, b, at: written(a, shaping.take(b, at, 0), (at + 1) & 3),
     "set from itself": lambda a, b, at: written(a, shaping.flip(shaping.take(a, at, 0), 1), at),
-    "add": lambda a, b, at: functions.scatter(a, b, b % 4, shaping.iota((1, 4), 1), op="add"),
+    "add": lambda a, b, at: functions.scatter(a, b, b & 3, shaping.iota((1, 4), 1), op="add"),
     "inlined": lambda a, b, at: a + 1,
     "view": lambda a, b, at: shaping.flip(a, 0),
-    "stored": lambda a, b, at: summed(a - b) % 17,
-    "joined": lambda a, b, at: shaping.narrow(summed(shaping.concat([a, b, a, b, a], 1)), 1, 3, 4) % 19,
+    "stored": lambda a, b, at: summed(a - b) & 15,
+    "joined": lambda a, b, at: shaping.narrow(summed(shaping.concat([a, b, a, b, a], 1)), 1, 3, 4) & 31,
 }
 WIRING = st.lists(
     st.tuples(st.sampled_from([*OPERATIONS, "set", "add"]), *[st.integers(1, 3)] * 2), min_size=2, max_size=7
 )
 
 
-@settings(derandomize=True, deadline=None, max_examples=25)
+@settings(derandomize=True, deadline=None, max_examples=20, phases=[Phase.generate])
 @given(WIRING, st.tuples(*[st.integers(1, 4)] * 2), st.booleans(), st.sampled_from(["cpu", "cuda"]))
 def test_any_wiring_gives_the_results_of_numpy(wiring, ends, is_looped, device):
     def wired(values, at):

@@ -9,7 +9,7 @@ from __future__ import annotations
 import heapq
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from stoker.ir import primitives as p
@@ -19,7 +19,7 @@ from stoker.ir.operations import OPERATIONS
 from stoker.ir.sizes import Shape, Symbol
 from stoker.loops.hints import count_hint, size_hint
 from stoker.optimize import indexing
-from stoker.optimize.in_place import extends_input
+from stoker.optimize.in_place import extends_input, worth_storing
 from stoker.optimize.indexing import ReductionAxes, Space
 from stoker.optimize.scores import stored_for_scores
 
@@ -71,7 +71,10 @@ class _Read:
 
 
 def fuse(graph: Graph, hints: Mapping[Symbol, int]) -> Fusion:
-    return _Fuser(graph, hints).run()
+    fuser = _Fuser(graph, hints)
+    fusion = fuser.run()
+    more = worth_storing(graph, fusion.stored, fuser.claimed, hints)
+    return _Fuser(graph, hints, more).run() if more else fusion
 
 
 def epilogue_indices(chain: Sequence[Node], index: Shape) -> dict[Value, Shape]:
@@ -110,7 +113,7 @@ def _anchors_by_depth(graph: Graph) -> list[Node]:
 
 
 class _Fuser:
-    def __init__(self, graph: Graph, hints: Mapping[Symbol, int]) -> None:
+    def __init__(self, graph: Graph, hints: Mapping[Symbol, int], stored: Iterable[Value] = ()) -> None:
         self.graph, self.hints = graph, hints
         self.positions = {node: position for position, node in enumerate(graph.nodes)}
         self.users: defaultdict[Value, list[int]] = defaultdict(list)
@@ -119,7 +122,7 @@ class _Fuser:
                 self.users[value].append(position)
         for value in graph.outputs:
             self.users[value].append(len(graph.nodes))
-        self.stored: set[Value] = set(graph.outputs)
+        self.stored: set[Value] = {*graph.outputs, *stored}
         self.epilogues: dict[Value, tuple[Node, ...]] = {}
         self.claimed: set[Node] = set()
         self.joined: set[Value] = set()

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
 
 from stoker.ir import primitives as p
 from stoker.ir import sizes
 from stoker.ir.graph import Graph, Node, Value
-from stoker.ir.sizes import Size
+from stoker.ir.sizes import Size, Symbol
+from stoker.loops.hints import size_hint
 
 
 def prefix_condition(concat: Node) -> Size:
@@ -24,27 +27,73 @@ def extends_input(node: Node | None, graph: Graph) -> bool:
     return is_between_ends and prefix_condition(node) != 0
 
 
-def _last_reads(graph: Graph, in_memory: Collection[Value]) -> dict[Value, int]:
-    """By position. A node that is computed inside other kernels reads its operands when they do."""
-    found = dict.fromkeys(graph.outputs, len(graph.nodes))
-    for position, node in reversed(list(enumerate(graph.nodes))):
-        is_inlined = len(node.outputs) == 1 and node.output not in in_memory
-        moment = found.get(node.output, position) if is_inlined else position
-        for value in node.operands:
-            found[value] = max(found.get(value, 0), moment)
+class Overwrite(NamedTuple):
+    """The Scatter that may overwrite a value, and the result that ends the chain of such Scatters."""
+
+    scatter: Node
+    last: Value
+
+
+class _Reads:
+    """When the values of a graph are last read, by position. A node that is computed inside other kernels reads its
+    operands when they do.
+    """
+
+    def __init__(self, graph: Graph, stored: Collection[Value]) -> None:
+        self.own = {*graph.inputs, *(value for node in graph.nodes for value in node.outputs if value in stored)}
+        self.last = dict.fromkeys(graph.outputs, len(graph.nodes))
+        self.users: defaultdict[Value, list[tuple[int, Node]]] = defaultdict(list)
+        self.scatters: list[tuple[int, Node]] = []
+        """Those whose data is in memory that is the graph's own, latest first."""
+        for position, node in reversed(list(enumerate(graph.nodes))):
+            moment = self.last.get(node.output, position) if self.is_inlined(node) else position
+            for value in node.operands:
+                self.last[value] = max(self.last.get(value, 0), moment)
+                self.users[value].append((position, node))
+            if isinstance(node.primitive, p.Scatter) and node.inputs[0] in self.own:
+                self.scatters.append((position, node))
+
+    def is_inlined(self, node: Node) -> bool:
+        return len(node.outputs) == 1 and node.output not in self.own
+
+
+def _has_scatter(graph: Graph) -> bool:
+    return any(isinstance(node.primitive, p.Scatter) for node in graph.nodes)
+
+
+def worth_storing(
+    graph: Graph, stored: Collection[Value], in_epilogues: Collection[Node], hints: Mapping[Symbol, int]
+) -> set[Value]:
+    """Values that read a Scatter's data, and are smaller than the copy that computing them after it would cost."""
+    found: set[Value] = set()
+    if not _has_scatter(graph):
+        return found
+    reads = _Reads(graph, stored)
+    for position, scatter in reads.scatters:
+        x = scatter.inputs[0]
+        pending, reached, late = [x], {x}, set()
+        while pending:
+            value = pending.pop()
+            for at, user in reads.users[value]:
+                is_late = reads.is_inlined(user) and reads.last.get(user.output, 0) > position
+                if at > position or (is_late and user in in_epilogues):
+                    late.add(value)
+                elif is_late and user.output not in reached:
+                    pending.append(user.output)
+                    reached.add(user.output)
+        if size_hint(sizes.total(value.count for value in late), hints) < size_hint(x.count, hints):
+            found |= late
     return found
 
 
-def last_versions(graph: Graph, stored: Collection[Value], shared: Collection[Value]) -> dict[Value, Value]:
-    """For each value that a Scatter may overwrite, the result that ends its chain of such Scatters.
-
-    It has to be in memory that is the graph's own and not `shared` with other values, and be read by nothing later.
-    """
-    own = {*graph.inputs, *(value for node in graph.nodes for value in node.outputs if value in stored)}
-    last_reads = _last_reads(graph, own)
-    found: dict[Value, Value] = {}
-    for position, node in reversed(list(enumerate(graph.nodes))):
-        x = node.inputs[0] if isinstance(node.primitive, p.Scatter) else None
-        if x in own and x not in shared and last_reads[x] == position:
-            found[x] = found.get(node.output, node.output)
+def find_overwrites(graph: Graph, stored: Collection[Value], shared: Collection[Value]) -> dict[Value, Overwrite]:
+    """For the values that nothing reads after a Scatter into them, and whose buffer is not `shared` with others."""
+    found: dict[Value, Overwrite] = {}
+    if not _has_scatter(graph):
+        return found
+    reads = _Reads(graph, stored)
+    for position, node in reads.scatters:
+        x, result = node.inputs[0], node.output
+        if x not in shared and reads.last[x] == position:
+            found[x] = Overwrite(node, found[result].last if result in found else result)
     return found

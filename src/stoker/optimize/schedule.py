@@ -34,7 +34,7 @@ from stoker.optimize.exposure import tensors_in
 from stoker.optimize.flow import users_of
 from stoker.optimize.followers import OpenNest
 from stoker.optimize.fusion import fuse, written_order
-from stoker.optimize.in_place import extends_input, last_versions, prefix_condition
+from stoker.optimize.in_place import extends_input, find_overwrites, prefix_condition
 from stoker.optimize.indexing import Space
 from stoker.optimize.lowering import Lowering
 from stoker.optimize.memory import Memory, laid_out, row_major
@@ -106,7 +106,7 @@ class _Scheduler:
             if node.outputs and node.outputs[0] in self.fusion.joined and late.isdisjoint(node.symbols())
             for part in node.inputs
         }
-        self.last_versions = last_versions(graph, self.fusion.stored, {*self.wholes, *self.fusion.joined})
+        self.overwrites = find_overwrites(graph, self.fusion.stored, {*self.wholes, *self.fusion.joined})
         self.growing: set[Node | None] = set()
         """The concatenations that extend a Loop's carried value where it lies."""
 
@@ -149,9 +149,10 @@ class _Scheduler:
             dtype = dtype or self.widths.stored(value)
             order = self.fusion.orders.get(value, order)
             part = self._part_of_whole(value, dtype, order) if value in self.wholes else None
-            if value in self.last_versions:
-                last = self._place(self.last_versions[value], order, self._type_of(self.last_versions[value]))
-                part = last if last.buffer.dtype == dtype else None
+            if value in self.overwrites:
+                last = self.overwrites[value].last
+                taken = self._place(last, order, self._type_of(last))
+                part = taken if taken.buffer.dtype == dtype else None
             self.reserved[value] = part or laid_out(value, dtype, order)
         return self.reserved[value]
 
@@ -313,7 +314,7 @@ class _Scheduler:
         """
         value, x, dtype = node.output, node.inputs[0], self._type_of(node.output)
         old = self.memory.placements[x]
-        last = self.last_versions.get(value, value)
+        last = self.overwrites[x].last
         is_free = last not in self.reserved and last not in self.wholes and old.buffer.storage is Storage.TEMPORARY
         if is_free and old.buffer.dtype == dtype:
             self.reserved[value] = old
@@ -325,7 +326,7 @@ class _Scheduler:
 
     def _scatter(self, node: Node, scatter: p.Scatter) -> Region | None:
         x, updates, *indices = node.inputs
-        if x in self.last_versions:
+        if x in self.overwrites and self.overwrites[x].scatter is node:
             placement, is_filled, copies = self._overwrite(node)
         else:
             placement = self._place(node.output, self._order_like(x), self._type_of(node.output))
@@ -364,7 +365,7 @@ class _Scheduler:
         if node is None or not extends_input(node, self.graph) or node.inputs[0] is not before:
             return False
         varies = not sizes.symbols_of(before.shape).isdisjoint(changing)
-        return varies and prefix_condition(node) == 1 and before not in self.last_versions
+        return varies and prefix_condition(node) == 1 and before not in self.overwrites
 
     def _loop(self, node: Node, loop: p.Loop) -> None:
         body, count = loop.body, len(node.inputs)
@@ -378,7 +379,7 @@ class _Scheduler:
         results: list[Placement | None] = [laid_out(value, value.dtype) for value in body.outputs]
         staying = set()
         for number, (before, after) in enumerate(zip(body.inputs, body.outputs, strict=False)):
-            if after is before or inner.last_versions.get(before) is after:
+            if after is before or (before in inner.overwrites and inner.overwrites[before].last is after):
                 results[number] = None if after is before else whole(buffers[number])
                 staying.add(number)
             elif body.outputs.index(after) == number and inner.can_grow(before, after, loop.symbols):

@@ -66,12 +66,12 @@ class Server:
 
 
 @contextmanager
-def serving(engines, *, token=None, tls=None, **limits):
+def serving(engines, *, token=None, tls=None, configs=None, **limits):
     started = Future()
 
     async def main():
         stop = asyncio.Event()
-        repository = Repository({name: {1: engine} for name, engine in engines.items()}, Limits(**limits))
+        repository = Repository({name: {1: engine} for name, engine in engines.items()}, Limits(**limits), configs)
         async with listen(repository, Endpoints(HOST, 0, 0, tls), Guard(token)) as bound:
             started.set_result((bound, asyncio.get_running_loop(), stop))
             await stop.wait()
@@ -103,6 +103,12 @@ def arrays(result):
 def infer(client, name, inputs, **options):
     protocol = "http" if isinstance(client, tritonclient.http.InferenceServerClient) else "grpc"
     return arrays(client.infer(name, triton_inputs(protocol, inputs), **options))
+
+
+def touch(root, *names):
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).touch()
 
 
 def wait_until(condition):

@@ -19,16 +19,10 @@ from stoker.cli.serve import serve
 from stoker.runtime.errors import StokerError
 from stoker.serve.server import Tls
 from stoker.serve.sources import find_sources
-from tests.serve.harness import HOST, Server, Watched, infer, serving, wait_until
+from tests.serve.harness import HOST, Server, Watched, infer, serving, touch, wait_until
 from tests.serve.models import assert_matches, model, random_ids
 
 COMMAND = [sys.executable, "-m", "stoker", "serve"]
-
-
-def touch(root, *names):
-    for name in names:
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).touch()
 
 
 def refuses_connections(port):
@@ -92,12 +86,16 @@ def test_tls(engine, tmp_path):
 
 
 def test_models_are_found_in_every_layout(tmp_path):
-    touch(tmp_path, "a.onnx", "a.engine", "b.v2.onnx", "c/1/model.onnx", "c/3/model.plan", "c/config.pbtxt")
+    touch(tmp_path, "a.onnx", "a.engine", "b.v2.onnx", "c/1/model.onnx", "c/3/model.plan", "c/4/model.onnx/model.onnx")
     touch(tmp_path, "d/model.onnx", "notes.txt", ".hidden/1/model.onnx", "empty/1/model.pt")
-    assert find_sources(str(tmp_path)) == {
+    assert {name: found.versions for name, found in find_sources(str(tmp_path)).items()} == {
         "a": {1: f"{tmp_path}/a.engine"},
         "b.v2": {1: f"{tmp_path}/b.v2.onnx"},
-        "c": {1: f"{tmp_path}/c/1/model.onnx", 3: f"{tmp_path}/c/3/model.plan"},
+        "c": {
+            1: f"{tmp_path}/c/1/model.onnx",
+            3: f"{tmp_path}/c/3/model.plan",
+            4: f"{tmp_path}/c/4/model.onnx/model.onnx",
+        },
         "d": {1: f"{tmp_path}/d/model.onnx"},
     }
     assert list(find_sources(str(tmp_path / "c"))) == ["c"]

@@ -12,7 +12,6 @@ from stoker.serve.auth import Guard
 from stoker.serve.errors import ServerError
 from stoker.serve.extras import importing_extra
 from stoker.serve.limits import Limits
-from stoker.serve.sources import find_sources
 
 
 def serve(
@@ -44,6 +43,7 @@ def serve(
     with importing_extra("serve"):
         from stoker.serve import server
         from stoker.serve.models import Repository
+        from stoker.serve.sources import find_sources
 
     limits = Limits(max_batch_size, max_delay_ms, max_queue, max_request_bytes, timeout, workers)
     guard = Guard(_read_token(token, token_file))
@@ -63,10 +63,10 @@ def serve(
         "threads": threads,
     }
     engines = {
-        served: {version: open_engine(source, **settings) for version, source in versions.items()}
-        for served, versions in sources.items()
+        served: {version: open_engine(source, **settings) for version, source in found.versions.items()}
+        for served, found in sources.items()
     }
-    repository = Repository(engines, limits)
+    repository = Repository(engines, limits, {served: found.config for served, found in sources.items()})
 
     def announce(bound: server.Endpoints) -> None:
         for each in repository:

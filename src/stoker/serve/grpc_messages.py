@@ -1,14 +1,6 @@
-"""The protocol's gRPC messages, as far as the server reads or writes them.
+"""The protocol's gRPC messages, as far as the server reads or writes them."""
 
-They live in a descriptor pool of their own. Generated code would claim the `inference` package in protobuf's global
-pool, and so could not share a process with Triton's client.
-"""
-
-from typing import Any
-
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
-
-from stoker.serve.tensors import DATATYPES
+from stoker.serve.schemas import DATA_TYPES, message_classes
 
 SERVICE = "inference.GRPCInferenceService"
 
@@ -69,27 +61,4 @@ FIELDS: dict[str, dict[int, str]] = {
     "ModelStreamInferResponse": {1: "string error_message", 2: "ModelInferResponse infer_response"},
 }
 
-
-def _build_classes() -> dict[str, Any]:
-    field_proto = descriptor_pb2.FieldDescriptorProto
-    file = descriptor_pb2.FileDescriptorProto(name="inference.proto", package="inference", syntax="proto3")
-    data_type = file.enum_type.add(name="DataType")
-    for number, datatype in enumerate(["INVALID", *DATATYPES]):
-        data_type.value.add(name=f"TYPE_{datatype}", number=number)
-    for message_name, fields in FIELDS.items():
-        message = file.message_type.add(name=message_name)
-        for number, declaration in fields.items():
-            kind, name = declaration.split()
-            label = field_proto.LABEL_REPEATED if kind.endswith("[]") else field_proto.LABEL_OPTIONAL
-            field = message.field.add(name=name, number=number, label=label)
-            kind = kind.removesuffix("[]")
-            if kind.islower():
-                field.type = field_proto.Type.Value(f"TYPE_{kind.upper()}")
-            else:
-                field.type = field_proto.TYPE_MESSAGE if kind in FIELDS else field_proto.TYPE_ENUM
-                field.type_name = f".inference.{kind}"
-    classes = message_factory.GetMessages([file], descriptor_pool.DescriptorPool())
-    return {name: classes[f"inference.{name}"] for name in FIELDS}
-
-
-MESSAGES = _build_classes()
+MESSAGES = message_classes(FIELDS, {"DataType": DATA_TYPES}, "proto3")

@@ -1,8 +1,10 @@
 """The bodies of HTTP inference requests and replies: JSON, the binary tensor extension, and compression."""
 
+import asyncio
 import json
+import math
 import zlib
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -10,24 +12,29 @@ import numpy as np
 import orjson
 
 from stoker.serve.errors import Cause, RequestError
-from stoker.serve.models import Document, Inference, Model
-from stoker.serve.tensors import DATATYPE_OF, Tensors, WireTensor, refuse_unsupported
+from stoker.serve.interface import Inference, Interface
+from stoker.serve.models import Document, Model
+from stoker.serve.tensors import DATATYPE_OF, Array, Tensors, WireTensor, refuse_unsupported
 
 JSON_LENGTH_HEADER = "inference-header-content-length"
 
 _WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
 _JSON_TYPES = {str: "a string", list: "an array", dict: "an object", int: "an integer", bool: "true or false"}
 
+# Writing this many takes under a millisecond, after which other requests get their turn.
+_VALUES_AT_A_TIME = 8192
+
 T = TypeVar("T")
+Piece = bytes | memoryview
 
 
 @dataclass(slots=True)
-class HttpInference(Inference):
+class HttpInference:
     """An inference request, with the form that its reply should take."""
 
+    inference: Inference
     id: str
-    binary_outputs: Mapping[str, bool]
-    binary_by_default: bool
+    binary_outputs: Collection[str]
 
 
 def too_large(limit: int) -> RequestError:
@@ -65,15 +72,36 @@ def choose_encoding(accepted: str) -> str | None:
     return None
 
 
-def compress(body: bytes, encoding: str) -> bytes:
-    return zlib.compress(body, level=1, wbits=_WINDOW_BITS[encoding])
+def compress(pieces: Iterable[Piece], encoding: str) -> list[Piece]:
+    stream = zlib.compressobj(level=1, wbits=_WINDOW_BITS[encoding])
+    return [*map(stream.compress, pieces), stream.flush()]
 
 
-def parse_request(body: bytes, json_length: str | None) -> HttpInference:
-    """Reads a body whose first `json_length` bytes are JSON, followed by the binary inputs in their order."""
-    offset = len(body) if json_length is None else parse_length(JSON_LENGTH_HEADER, json_length)
-    if offset > len(body):
-        raise RequestError(f"The header {JSON_LENGTH_HEADER} is {offset}, but the body has only {len(body)} bytes.")
+def json_length(body: bytes, header: str | None) -> int:
+    length = len(body) if header is None else parse_length(JSON_LENGTH_HEADER, header)
+    if length > len(body):
+        raise RequestError(f"The header {JSON_LENGTH_HEADER} is {length}, but the body has only {len(body)} bytes.")
+    return length
+
+
+def parse_raw_request(interface: Interface, body: bytes) -> HttpInference:
+    """Triton's raw binary request: only the bytes of a model's one input, for a batch of 1. The reply is binary."""
+    if len(interface.inputs) != 1:
+        raise RequestError(f"A raw binary request is for a model with one input, not {len(interface.inputs)}.")
+    (tensor,) = interface.inputs.values()
+    shape = [*tensor.shape]
+    if interface.max_batch_size:
+        shape[0] = 1
+    if shape.count(-1) > 1:
+        raise RequestError(f"A raw binary request has no shape, and input '{tensor.name}' has several free axes.")
+    if -1 in shape:
+        shape[shape.index(-1)] = len(body) // (-math.prod(shape) * tensor.dtype.itemsize or 1)
+    inference = interface.decode([WireTensor(tensor.name, tensor.datatype, shape, memoryview(body))], (), 0)
+    return HttpInference(inference, "", inference.outputs)
+
+
+def parse_request(interface: Interface, body: bytes, offset: int) -> HttpInference:
+    """Reads a body whose first `offset` bytes are JSON, followed by the binary inputs in their order."""
     document = _parse_json(body[:offset])
     inputs, rest = [], memoryview(body)[offset:]
     for entry in _field(document, "inputs", list, "the request"):
@@ -88,40 +116,50 @@ def parse_request(body: bytes, json_length: str | None) -> HttpInference:
     for entry in _field(document, "outputs", list, "the request", []):
         name, options = _name_and_parameters(entry, "an output")
         binary_outputs[name] = _field(options, "binary_data", bool, f"output '{name}'", binary_by_default)
-    return HttpInference(
-        inputs=inputs,
-        outputs=list(binary_outputs),
-        timeout_microseconds=_field(parameters, "timeout", int, "the parameters", 0),
-        id=_field(document, "id", str, "the request", ""),
-        binary_outputs=binary_outputs,
-        binary_by_default=binary_by_default,
-    )
+    inference = interface.decode(inputs, binary_outputs, _field(parameters, "timeout", int, "the parameters", 0))
+    in_binary = [name for name in inference.outputs if binary_outputs.get(name, binary_by_default)]
+    return HttpInference(inference, _field(document, "id", str, "the request", ""), in_binary)
 
 
-def render_reply(model: Model, request: HttpInference, outputs: Tensors) -> tuple[bytes, dict[str, str]]:
-    """Gives the reply's body and headers."""
-    entries, binary, finite = [], [], True
-    for name, array in outputs.items():
-        entry: Document = {"name": name, "datatype": DATATYPE_OF[array.dtype], "shape": array.shape}
-        if request.binary_outputs.get(name, request.binary_by_default):
-            entry["parameters"] = {"binary_data_size": array.nbytes}
-            binary.append(array.tobytes())
-        else:
-            is_half = entry["datatype"] in ("FP16", "BF16")
-            entry["data"] = (array.astype(np.float32) if is_half else array).ravel()
-            finite = finite and bool(np.isfinite(entry["data"]).all())
-        entries.append(entry)
-    document: Document = {"model_name": model.name, "model_version": model.version, "outputs": entries}
+async def render_reply(model: Model, request: HttpInference, outputs: Tensors) -> tuple[list[Piece], dict[str, str]]:
+    """Gives the pieces of the reply's body, and its headers."""
+    document: Document = {"model_name": model.name, "model_version": model.version}
     if request.id:
         document["id"] = request.id
-    if finite:
-        text = orjson.dumps(document, option=orjson.OPT_SERIALIZE_NUMPY)
-    else:
-        # orjson would write null, where Triton's clients read NaN and Infinity.
-        text = json.dumps(document, default=np.ndarray.tolist).encode()
+    text: list[Piece] = [orjson.dumps(document)[:-1], b',"outputs":[']
+    binary: list[Piece] = []
+    for number, (name, array) in enumerate(outputs.items()):
+        entry: Document = {"name": name, "datatype": DATATYPE_OF[array.dtype], "shape": array.shape}
+        text += [b"," * bool(number), orjson.dumps(entry)[:-1]]
+        values = array.ravel()
+        if name in request.binary_outputs:
+            text.append(b',"parameters":{"binary_data_size":%d}}' % array.nbytes)
+            binary.append(values.view(np.uint8).data)
+            continue
+        text.append(b',"data":[')
+        for start in range(0, values.size, _VALUES_AT_A_TIME):
+            if start:
+                text.append(b",")
+                await asyncio.sleep(0)
+            text.append(_as_json(values[start : start + _VALUES_AT_A_TIME]))
+        text.append(b"]}")
+    text.append(b"]}")
     if not binary:
         return text, {"content-type": "application/json"}
-    return b"".join([text, *binary]), {"content-type": "application/octet-stream", JSON_LENGTH_HEADER: str(len(text))}
+    return text + binary, {"content-type": "application/octet-stream", JSON_LENGTH_HEADER: str(sum(map(len, text)))}
+
+
+def _as_json(values: Array) -> bytes:
+    """With commas between them, and no brackets."""
+    if DATATYPE_OF[values.dtype] in ("FP16", "BF16"):
+        values = values.astype(np.float32)
+    text = orjson.dumps(values, option=orjson.OPT_SERIALIZE_NUMPY)[1:-1]
+    if values.dtype.kind != "f" or b"null" not in text:
+        return text
+    # orjson writes null, where Triton's clients read NaN and Infinity.
+    special = values[~np.isfinite(values)]
+    words = np.where(np.isnan(special), b"NaN", np.where(special > 0, b"Infinity", b"-Infinity"))
+    return bytes(text.replace(b"null", b"%b") % tuple(words.tolist()))
 
 
 def _parse_json(text: bytes) -> object:

@@ -2,23 +2,27 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
+
+import anyio
 
 from stoker.runtime import Engine, __version__
 from stoker.serve.batching import Batcher
+from stoker.serve.config import PLATFORM, Config
+from stoker.serve.decoding import Decoders
 from stoker.serve.errors import Cause, RequestError, as_request_error
+from stoker.serve.interface import Inference, Interface
 from stoker.serve.limits import Limits
 from stoker.serve.metrics import Metrics
-from stoker.serve.tensors import Signature, Tensors, WireTensor, decode_inputs
+from stoker.serve.tensors import Signature, Tensors
 
 Document = dict[str, Any]
 # Engines by model name, then by version.
 Engines = Mapping[str, Mapping[int, Engine]]
 
-PLATFORM = "stoker_engine"
 SERVER_METADATA: Document = {
     "name": "stoker",
     "version": __version__,
@@ -27,30 +31,21 @@ SERVER_METADATA: Document = {
 NO_MODEL_CONTROL = "Requests cannot load or unload models. Restart the server with the models that it should serve."
 
 
-@dataclass(slots=True)
-class Inference:
-    """An inference request, from either transport."""
-
-    inputs: Sequence[WireTensor]
-    outputs: Sequence[str]
-    """Empty for all of them."""
-    timeout_microseconds: int
-    """The client's own limit on the wait for a result; 0 for none."""
-
-
 class Model:
     """One version of a model, with its queue. Use it from one event loop."""
 
-    def __init__(self, name: str, version: str, engine: Engine, limits: Limits, metrics: Metrics) -> None:
+    def __init__(
+        self, name: str, version: str, engine: Engine, interface: Interface, limits: Limits, metrics: Metrics
+    ) -> None:
         self.name = name
         self.version = version
+        self.interface = interface
         self._limits = limits
-        self._inputs = {info.name: Signature.of(info.name, info.dtype, info.shape) for info in engine.inputs}
-        self._outputs = {info.name: Signature.of(info.name, info.dtype, info.shape) for info in engine.outputs}
         self._pending = 0
         self._metrics = metrics.for_model(name, version)
         self._metrics.pending.set_function(lambda: self._pending)
-        self.batcher = Batcher(engine, limits, self._metrics)
+        merged = min(limits.max_batch_size, interface.max_batch_size or 1)
+        self.batcher = Batcher(engine, replace(limits, max_batch_size=merged), self._metrics)
 
     @asynccontextmanager
     async def admit(self) -> AsyncIterator[None]:
@@ -62,7 +57,7 @@ class Model:
             if self._pending > self._limits.max_queue:
                 message = f"The queue of model '{self.name}' is full ({self._limits.max_queue}). Try again later."
                 raise RequestError(message, Cause.OVERLOADED)
-            async with asyncio.timeout(self._limits.timeout):
+            with anyio.fail_after(self._limits.timeout):
                 yield
         except asyncio.CancelledError:
             self._metrics.errors[Cause.CANCELLED].inc()
@@ -81,26 +76,23 @@ class Model:
 
     async def infer(self, request: Inference) -> Tensors:
         """Gives the outputs that an admitted request asks for, in its order."""
-        for name in request.outputs:
-            if name not in self._outputs:
-                raise RequestError(f"The model has no output '{name}'. Its outputs are {list(self._outputs)}.")
-        inputs = decode_inputs(self._inputs, request.inputs)
         if 0 < request.timeout_microseconds < self._limits.timeout * 1e6:
-            outputs = await asyncio.wait_for(self.batcher.run(inputs), request.timeout_microseconds / 1e6)
+            with anyio.fail_after(request.timeout_microseconds / 1e6):
+                outputs = await self.batcher.run(request.inputs)
         else:
-            outputs = await self.batcher.run(inputs)
-        return {name: outputs[name] for name in request.outputs} or outputs
+            outputs = await self.batcher.run(request.inputs)
+        return {name: outputs[name] for name in request.outputs}
 
     def metadata(self, versions: Iterable[str]) -> Document:
         def describe(tensors: Iterable[Signature]) -> list[Document]:
             return [{"name": each.name, "datatype": each.datatype, "shape": each.shape} for each in tensors]
 
-        inputs, outputs = describe(self._inputs.values()), describe(self._outputs.values())
+        inputs, outputs = describe(self.interface.inputs.values()), describe(self.interface.outputs.values())
         return {"name": self.name, "versions": [*versions], "platform": PLATFORM, "inputs": inputs, "outputs": outputs}
 
     def config(self) -> Document:
-        """Triton's model configuration. Clients that read it expect no batch axis in `dims` if batching is on."""
-        first_axis = 1 if self.batcher.merges else 0
+        """Triton's model configuration. Clients that read it expect no batch axis in `dims` if there is one."""
+        first_axis = 1 if self.interface.max_batch_size else 0
 
         def describe(tensors: Iterable[Signature]) -> list[Document]:
             return [
@@ -111,24 +103,27 @@ class Model:
         return {
             "name": self.name,
             "platform": PLATFORM,
-            "max_batch_size": self._limits.max_batch_size if self.batcher.merges else 0,
-            "input": describe(self._inputs.values()),
-            "output": describe(self._outputs.values()),
+            "max_batch_size": self.interface.max_batch_size,
+            "input": describe(self.interface.inputs.values()),
+            "output": describe(self.interface.outputs.values()),
         }
 
 
 class Repository:
     """A fixed set of models. A name in a request is only ever a key into it."""
 
-    def __init__(self, engines: Engines, limits: Limits) -> None:
+    def __init__(self, engines: Engines, limits: Limits, configs: Mapping[str, Config | None] | None = None) -> None:
         self.limits = limits
         self.metrics = Metrics()
+        self.decoders = Decoders()
+
+        def model(name: str, number: int) -> Model:
+            engine = engines[name][number]
+            interface = Interface.of(engine, limits, (configs or {}).get(name))
+            return Model(name, str(number), engine, interface, limits, self.metrics)
+
         self._models = {
-            name: {
-                str(number): Model(name, str(number), versions[number], limits, self.metrics)
-                for number in sorted(versions)
-            }
-            for name, versions in engines.items()
+            name: {str(number): model(name, number) for number in sorted(engines[name])} for name in engines
         }
 
     def __iter__(self) -> Iterator[Model]:
@@ -154,3 +149,4 @@ class Repository:
     def close(self) -> None:
         for model in self:
             model.batcher.close()
+        self.decoders.close()

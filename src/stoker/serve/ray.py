@@ -21,9 +21,8 @@ with importing_extra("ray"):
     from ray import serve
     from starlette.requests import Request
     from starlette.responses import Response
-    from starlette.types import ASGIApp, Receive, Scope, Send
 
-    from stoker.serve.http_app import create_app
+    from stoker.serve.http_app import Delegated, create_app
     from stoker.serve.models import Repository
 
 __all__ = ["Predictor", "application"]
@@ -53,18 +52,7 @@ class _Replica:
         self._app = create_app(Repository({name: {1: stoker.load(engine)}}, limits), guard)
 
     async def __call__(self, _: Request) -> Response:
-        return _Delegated(self._app)
-
-
-class _Delegated(Response):
-    """Hands the whole exchange to an ASGI application that exists only once the replica has loaded its engine."""
-
-    def __init__(self, app: ASGIApp) -> None:
-        super().__init__()
-        self._app = app
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self._app(scope, receive, send)
+        return Delegated(self._app)
 
 
 class Predictor:

@@ -8,6 +8,7 @@ import numpy as np
 
 from stoker.runtime import Engine
 from stoker.runtime.signature import fits_profile
+from stoker.runtime.tables import Profile
 from stoker.serve.tensors import Tensors
 
 Shape = tuple[int, ...]
@@ -19,17 +20,23 @@ def merges_rows(engine: Engine) -> bool:
     return bool(engine.header.get("rows_independent") and engine.inputs and free)
 
 
+def most_rows(engine: Engine) -> int:
+    """The largest first axis that all the inputs can have at once."""
+    fixed = [tensor.shape[0] for tensor in engine.inputs if tensor.shape and isinstance(tensor.shape[0], int)]
+    return min([*fixed, max(map(_rows_within, engine.profiles or ({},)))])
+
+
+def _rows_within(profile: Profile) -> int:
+    return min((largest[0] for _, _, largest in profile.values()), default=sys.maxsize)
+
+
 def row_limit(engine: Engine, shapes: Mapping[str, Shape]) -> int:
     """The most rows that inputs of these shapes can grow to within a profile; 0 if they must run as they are."""
     counts = {shape[0] for shape in shapes.values()}
     # Inputs that disagree on their rows could agree once merged, and would then be split in the wrong places.
     if len(counts) != 1 or 0 in counts:
         return 0
-    limits = (
-        min((largest[0] for _, _, largest in profile.values()), default=sys.maxsize)
-        for profile in engine.profiles or ({},)
-        if fits_profile(profile, shapes)
-    )
+    limits = (_rows_within(profile) for profile in engine.profiles or ({},) if fits_profile(profile, shapes))
     return max(limits, default=0)
 
 

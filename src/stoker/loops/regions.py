@@ -6,12 +6,14 @@ import abc
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from stoker.ir.dtypes import Array, DType
+from stoker.ir.dtypes import HALVES, Array, DType, working_dtype
 from stoker.ir.graph import Origin, Primitive, Value
 from stoker.ir.sizes import Shape, Size
+from stoker.loops import scalars
 from stoker.loops.attention import Scores
 from stoker.loops.buffers import Buffer, Placement
 from stoker.loops.nests import Nest, Store
+from stoker.loops.scalars import Scalar
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,16 @@ class Operand(abc.ABC):
     is_constant: bool
     array: Array | None
     """A constant's elements, for tactics that are exact only for some values."""
+    is_stored = True
+    """If not, it has no placement, and only its `element` says what it is."""
+
+    def element(self, index: Sequence[Size], inside: Size = 1) -> Scalar:
+        """An element in the type that it is multiplied in, or zero unless it is `inside`."""
+        placement = self.placement
+        return self.as_multiplied(scalars.load(placement.buffer, placement.at(index), inside))
+
+    def as_multiplied(self, x: Scalar) -> Scalar:
+        return scalars.convert(x, self.dtype if self.dtype in HALVES else working_dtype(self.dtype))
 
     @property
     @abc.abstractmethod
@@ -53,7 +65,7 @@ class Region(abc.ABC):
 
     - MatMul: `a` has stride 1 along K, and `b` along K or N, unless that axis has length 1. Other strides are free.
     - Conv: `x` has stride 1 along its channels, unless it has only one. A model's input of up to four channels comes as
-      it lies, in its own type, so that a stem can read it directly or arrange it as it likes.
+      it lies, in its own type, so that a first layer can read it directly or arrange it as it likes.
     - Attention: `q`, `k` and `v` have stride 1 along their last axis. Its terms are no operands, but part of `scores`.
     - Sort, Suppress, PrefixScan: row-major. So is their `result`, which they write themselves: they have no epilogue.
 

@@ -28,6 +28,8 @@ SEPARATE = "separate"
 _LEAST_TIMED_OPERATIONS = 1 << 18
 _LEAST_OPERATIONS_FOR_OTHER_SIZES = 1 << 24
 _RUNNERS_UP = 2
+_WORTH_TRYING_FUSED = 1.5
+"""Estimates err by less than this factor, so a fused kernel that they put further behind is not even compiled."""
 _MOST_TIMED_BYTES = 1 << 30
 _log = logging.getLogger("stoker")
 
@@ -98,6 +100,7 @@ class Chooser:
             else:
                 offered = list(self.target.joint_candidates(run, hints))
                 resort = [self._separately(run)] if offered else []
+                offered = [each for each in offered if each.cost <= _WORTH_TRYING_FUSED * resort[0].cost]
             allowed = [c for c in offered if limit is None or not resort or size_hint(c.workspace, hints) <= limit]
             for candidate in offered:
                 if candidate not in allowed:
@@ -110,7 +113,7 @@ class Chooser:
         return Candidate(
             SEPARATE,
             lambda: [launch for winner in winners for launch in winner.launches()],
-            sum(winner.cost for winner in winners),
+            sum(winner.cost for winner in winners if math.isfinite(winner.cost)),
             tolerance=max(winner.tolerance for winner in winners),
         )
 
@@ -236,7 +239,8 @@ class Chooser:
 
     def seconds(self, run: Run) -> float:
         task = self.entered.get((run, 0))
-        return task.seconds if task and task.seconds is not None else self.winner(run, 0).cost
+        seconds = task.seconds if task and task.seconds is not None else self.winner(run, 0).cost
+        return seconds if math.isfinite(seconds) else 0.0
 
     def _best_runs(self, runs: Sequence[Run]) -> dict[Region, Run]:
         """The run that each region joins. Of those that overlap, the one that saves most is taken."""

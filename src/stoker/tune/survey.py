@@ -53,14 +53,16 @@ def buffers_used(step: Step) -> set[Buffer]:
 
 
 def private_runs(steps: Sequence[Step]) -> Iterator[tuple[Region, ...]]:
-    """Runs of consecutive regions in which nothing but the next one uses what each writes."""
+    """Runs of consecutive regions in which nothing but the next one reads what each writes."""
     everything = list(walk_steps(steps))
-    users = Counter(buffer for step in everything for buffer in buffers_used(step))
+    readers = Counter(
+        b for step in everything for b in (step.reads if isinstance(step, Region) else buffers_used(step))
+    )
 
     def is_private(writer: Region, reader: Region) -> bool:
         buffer = writer.result.buffer
         is_single = len(writer.writes) == len(reader.writes) == 1
-        return is_single and buffer.storage is Storage.TEMPORARY and users[buffer] == 2 and buffer in reader.reads
+        return is_single and buffer.storage is Storage.TEMPORARY and readers[buffer] == 1 and buffer in reader.reads
 
     blocks = [steps]
     for step in everything:

@@ -105,15 +105,30 @@ class TuningTask:
             self.skip(candidate, str(error))
         return candidate in self.candidates
 
+    def _expected_after_prologue(self, target: Target, bench: Bench, noise: reference.Contents) -> reference.Expected:
+        """The prologue's own loops give the operand, since all of it would take NumPy long."""
+        producer, *others = self.regions
+        buffer, contents = producer.result.buffer, reference.Contents(self.hints)
+        for each in (buffer, *producer.reads):
+            bench.write(each, noise[each])
+        bench.run([launch for nest in producer.nests for launch in target.nest(nest, self.hints)])
+        contents.arrays = {each: noise[each] for region in others for each in region.reads} | {
+            buffer: bench.read(buffer)
+        }
+        return reference.expect(others, contents)
+
     def run(self, target: Target) -> None:
         """Check each candidate, then time those that are right."""
         bench = target.bench(self.hints)
         assert bench is not None
-        contents = reference.Contents(self.hints)
+        contents, regions = reference.Contents(self.hints), self.regions
         with contextlib.closing(bench):
-            expected = reference.expect(self.regions, contents)
-            between = [region.result.buffer for region in self.regions[:-1]]
-            filled = {buffer for region in self.regions for buffer in region.reads}.difference(between)
+            if regions[0].anchor is None and len(regions) > 1:
+                expected = self._expected_after_prologue(target, bench, contents)
+            else:
+                expected = reference.expect(regions, contents)
+            between = [region.result.buffer for region in regions[:-1] if region.anchor]
+            filled = {buffer for region in regions for buffer in region.reads}.difference(between)
             for buffer in filled:
                 bench.write(buffer, contents[buffer])
             for candidate in list(self.candidates):

@@ -51,8 +51,7 @@ class Stage:
         copy, axes = whole(Buffer(dtype, shape, name="staged")), tuple(map(sizes.new_axis, shape))
         index = [axis.size for axis in axes]
         original, inside = source(*index)
-        element = scalars.load(operand.placement.buffer, operand.placement.at(original), inside)
-        element = scalars.convert(scalars.convert(element, operand.dtype), working_dtype(operand.dtype))
+        element = scalars.convert(operand.element(original, inside), working_dtype(operand.dtype))
         if shift:
             element = scalars.apply("add", scalars.convert(element, INT32), scalars.literal(shift, INT32))
         element = scalars.convert(element, working_dtype(dtype))

@@ -7,11 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from stoker.ir.sizes import Size, Symbol
-from stoker.loops import scalars
 from stoker.loops.hints import size_hint
 from stoker.loops.kernels import Candidate, Guard, Launch
-from stoker.loops.regions import Operand
-from stoker.loops.scalars import Scalar
 from stoker.targets.cuda.gpus import GpuModel
 from stoker.targets.cuda.writer import KernelWriter
 
@@ -34,17 +31,6 @@ class Setting:
         """A kernel that calls `wait` by itself. With no guard, it takes any sizes and addresses."""
         aligned = guard.aligned if guard else ()
         return KernelWriter(kind, self.gpu, int32=guard is not None, aligned=aligned, waits_first=False)
-
-
-def element_of(operand: Operand, index: Sequence[Size], inside: Size = 1) -> Scalar:
-    """An operand's element in the type that it is multiplied in, or zero unless it is `inside`."""
-    placement = operand.placement
-    loaded = scalars.load(placement.buffer, placement.at(index), inside)
-    return scalars.convert(loaded, scalars.memory_dtype(placement.buffer) if _is_opaque(operand) else operand.dtype)
-
-
-def _is_opaque(operand: Operand) -> bool:
-    return operand.dtype.itemsize == 1 and operand.dtype.kind not in "iu"
 
 
 def last_resort(name: str, launches: Callable[[], Sequence[Launch]]) -> Candidate:

@@ -1,4 +1,4 @@
-"""Kernels for matmuls, convolutions and attention. Each takes its region's epilogue, whatever that computes."""
+"""Kernels for contractions and attention. Each takes its region's epilogue, whatever that computes."""
 
 from __future__ import annotations
 
@@ -6,12 +6,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from stoker.ir.primitives import Attention, Conv, MatMul
+from stoker.loops.contraction import Contraction, contraction_of
 from stoker.loops.kernels import Candidate
+from stoker.loops.prologue import with_prologue
 from stoker.loops.regions import Region
 from stoker.targets.cuda.attention.search import attention_candidates
 from stoker.targets.cuda.gemm.arithmetic import Arithmetic, arithmetic_for
 from stoker.targets.cuda.gemm.depthwise import depthwise_candidates, is_depthwise
-from stoker.targets.cuda.gemm.operands import Gemm, conv_gemms, matmul_gemm
+from stoker.targets.cuda.gemm.first_layer import first_layer_gemm
+from stoker.targets.cuda.gemm.operands import Gemm, gemm_of
 from stoker.targets.cuda.gemm.search import any_size, gemm_candidates
 from stoker.targets.cuda.gemm.separable import fused_gemm
 from stoker.targets.cuda.nests import nest_candidates
@@ -37,32 +40,32 @@ def _tolerating(arithmetic: Arithmetic | None, found: Iterable[Candidate]) -> It
 
 
 def _candidates(region: Region, arithmetic: Arithmetic | None, setting: Setting) -> Iterator[Candidate]:
-    anchor = region.anchor
     if arithmetic and is_depthwise(region):
         yield from depthwise_candidates(region, setting)
-    elif arithmetic and isinstance(anchor, MatMul | Conv):
-        if isinstance(anchor, Conv):
-            gemms = list(conv_gemms(region, anchor, arithmetic))
-        else:
-            gemms = [matmul_gemm(region, arithmetic)]
-        for gemm in gemms:
-            yield from gemm_candidates(gemm, setting)
-        yield any_size(gemms[0], setting)
+    elif arithmetic and (contraction := contraction_of(region)):
+        yield from _contraction_candidates(contraction, arithmetic, setting)
+        yield any_size(gemm_of(contraction, arithmetic), setting)
     elif arithmetic and region.scores and len({x.dtype for x in region.operands}) == 1:
         yield from attention_candidates(region, region.scores, arithmetic, setting)
     else:
         yield from nest_candidates(region.nests, setting.hints, setting.gpu)
 
 
+def _contraction_candidates(contraction: Contraction, arithmetic: Arithmetic, setting: Setting) -> Iterator[Candidate]:
+    for gemm in filter(None, (gemm_of(contraction, arithmetic), first_layer_gemm(contraction, arithmetic))):
+        yield from gemm_candidates(gemm, setting)
+
+
 def plain_gemm(region: Region, setting: Setting) -> Gemm | None:
-    """The region as one product that reads its operands where they lie."""
-    anchor, arithmetic = region.anchor, _arithmetic(region, setting)
-    if arithmetic and isinstance(anchor, Conv) and anchor.groups == 1:
-        return next(conv_gemms(region, anchor, arithmetic))
-    return matmul_gemm(region, arithmetic) if arithmetic and isinstance(anchor, MatMul) else None
+    """The region as a GEMM that reads its operands where they lie."""
+    arithmetic, contraction = _arithmetic(region, setting), contraction_of(region)
+    return gemm_of(contraction, arithmetic) if arithmetic and contraction else None
 
 
 def joint_candidates(regions: Sequence[Region], setting: Setting) -> Iterator[Candidate]:
-    arithmetic = _arithmetic(regions[-1], setting)
-    if arithmetic and (gemm := fused_gemm(regions, arithmetic)):
+    if not (arithmetic := _arithmetic(regions[-1], setting)):
+        return
+    if gemm := fused_gemm(regions, arithmetic):
         yield from _tolerating(arithmetic, gemm_candidates(gemm, setting))
+    elif len(regions) == 2 and not is_depthwise(regions[1]) and (contraction := with_prologue(*regions)):
+        yield from _tolerating(arithmetic, _contraction_candidates(contraction, arithmetic, setting))

@@ -14,13 +14,15 @@ from stoker.ir.dtypes import working_dtype
 from stoker.ir.primitives import Conv
 from stoker.ir.sizes import Shape, Size
 from stoker.loops import scalars
+from stoker.loops.contraction import Contraction, axes_over, contraction_of
 from stoker.loops.kernels import THREADS, Candidate, Launch
 from stoker.loops.nests import Store, parts_of, store
 from stoker.loops.regions import Region
-from stoker.targets.cpu.gemm import conv, depthwise
+from stoker.targets.cpu.gemm import depthwise
 from stoker.targets.cpu.gemm.arithmetic import Arithmetic
+from stoker.targets.cpu.gemm.direct import rows_of
 from stoker.targets.cpu.gemm.macrokernel import RESIDENT_BYTES, PackedGemm, multiply
-from stoker.targets.cpu.gemm.packing import Terms
+from stoker.targets.cpu.gemm.packing import Panels, Terms
 from stoker.targets.cpu.gemm.search import likely_tiles
 from stoker.targets.cpu.kernel import KernelWriter
 from stoker.targets.cpu.scope import Scope
@@ -33,15 +35,13 @@ _LINES_PER_BAND = 28  # Each band computes its first lines again, so bands are f
 _BANDS_PER_THREAD = 4
 
 
-def _any_index(region: Region) -> Shape:
-    return tuple(sizes.new_axis(extent).size for extent in region.shape)
-
-
 def _feeds(producer: Region, consumer: Region) -> bool:
     """Whether the consumer's input is the producer's result, element for element, and it has no other use for it."""
-    index, x = _any_index(producer), consumer.operands[0]
+    index, x = axes_over(producer.shape)[1], consumer.operands[0]
     stores = producer.epilogue(index)
-    loads = (part for part in parts_of(consumer.epilogue(_any_index(consumer))) if isinstance(part, scalars.Load))
+    loads = (
+        part for part in parts_of(consumer.epilogue(axes_over(consumer.shape)[1])) if isinstance(part, scalars.Load)
+    )
     return (
         x.shape == producer.shape
         and not x.is_constant
@@ -58,6 +58,16 @@ def _into(region: Region, index: Shape, memory: Scratch, offset: Size) -> list[S
     return [store(memory.buffer, memory.offset + offset, value)]
 
 
+def _contraction(region: Region) -> Contraction:
+    contraction = contraction_of(region)
+    assert contraction
+    return contraction
+
+
+def _panels(region: Region) -> Panels:
+    return Panels.of(_contraction(region))
+
+
 def _arithmetic_of(region: Region, setting: Setting) -> Arithmetic | None:
     x, w = region.operands
     assert isinstance(region.anchor, Conv)
@@ -66,13 +76,12 @@ def _arithmetic_of(region: Region, setting: Setting) -> Arithmetic | None:
         return None
     if setting.hint(sizes.product(shape)) * w.dtype.itemsize > RESIDENT_BYTES:
         return None
-    kinds = conv.filters(region.anchor, w).arithmetics(x.dtype, setting.machine)
+    kinds = _panels(region).arithmetics(x.dtype, setting.machine)
     return next((kind for kind in kinds if not kind.left_shift), None)
 
 
 def _line_gemm(region: Region, kind: Arithmetic, terms: Terms, stage: Stage) -> PackedGemm:
-    assert isinstance(region.anchor, Conv)
-    right = conv.filters(region.anchor, region.operands[1])
+    right = _panels(region)
     return right.gemm(terms, likely_tiles(kind, right, terms.rows, stage.setting)[0], stage)
 
 
@@ -126,7 +135,7 @@ def _candidate(
         def slot(place: Size) -> Size:
             return place % window[0] * x.shape[3] * channels
 
-        whole = conv.window_terms(conv.Convolution.of(first), stage, kinds[0], (image, source_y))
+        whole = rows_of(_contraction(first), stage, kinds[0], (image, source_y))
         terms = replace(
             whole,
             stores=lambda column, channel: _into(

@@ -1,4 +1,4 @@
-"""The two sides of a matmul or convolution, described apart from any tile, and the packing of the right one."""
+"""A and B as the microkernel will read them, apart from any tile, and the packing of B into panels."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from stoker.ir.dtypes import INT32, DType
 from stoker.ir.graph import Value as Tensor
 from stoker.ir.sizes import Shape, Size, Symbol
 from stoker.loops.buffers import Buffer, whole
+from stoker.loops.contraction import Contraction, extents_of
 from stoker.loops.regions import Operand
 from stoker.native import Machine, Value
 from stoker.targets.cpu.epilogue import Stores
@@ -52,6 +53,14 @@ class Panels:
     columns: Size
     index: Callable[[Shape, Shape, Size, Size], Sequence[Size]]
     axis: int
+
+    @staticmethod
+    def of(contraction: Contraction) -> Panels:
+        def index(batch: Shape, taps: Shape, channel: Size, column: Size) -> Shape:
+            return contraction.b_index(batch, (*taps, channel), column)
+
+        b, (depth, columns) = contraction.b, extents_of((contraction.channel, contraction.n))
+        return Panels(b.operand, extents_of(contraction.batch), contraction.window, depth, columns, index, b.axis)
 
     def arithmetics(self, left: DType, machine: Machine) -> list[Arithmetic]:
         """The fastest first. The last suits any values, as it must: layers of one shape share a timing."""

@@ -17,12 +17,13 @@ from stoker.ir.primitives import Conv
 from stoker.ir.sizes import Shape, Size
 from stoker.loops import scalars
 from stoker.loops.buffers import Buffer, Placement, whole
+from stoker.loops.contraction import convolution
 from stoker.loops.kernels import Candidate, Launch
 from stoker.loops.nests import Nest, parts_of, store
 from stoker.loops.regions import Operand, Region
 from stoker.native import F32
 from stoker.targets.cpu.epilogue import Stores, accumulator, first_lanes
-from stoker.targets.cpu.gemm.conv import Convolution, direct_candidates
+from stoker.targets.cpu.gemm.direct import direct_candidates
 from stoker.targets.cpu.gemm.direct_sums import convolution_at, when_any
 from stoker.targets.cpu.kernel import KernelWriter
 from stoker.targets.cpu.nests import render_nest
@@ -77,7 +78,8 @@ def toeplitz_candidates(region: Region, conv: Conv, window: Sequence[int], setti
 
     after = (*conv.after[:-1], conv.after[-1] + (run - 1) * stride)
     wide = dataclasses.replace(conv, strides=(*conv.strides[:-1], run * stride), after=after)
-    problem = Convolution(wide, x, _Shifted(w, run, stride), (images, run * outputs, *space, runs), set_aside)
+    shape = (images, run * outputs, *space, runs)
+    problem = convolution(wide, x, _Shifted(w, run, stride), shape=shape, epilogue=set_aside)
     for inner in direct_candidates(problem, setting):
 
         def launches(inner: Candidate = inner) -> list[Launch]:

@@ -21,7 +21,7 @@ from stoker.targets.cuda.gemm.operands import GemmOperand
 from stoker.targets.cuda.gemm.scheduler import along, block_of
 from stoker.targets.cuda.operations import approximable_parts, type_name
 from stoker.targets.cuda.scope import Scope
-from stoker.targets.cuda.setting import Setting, element_of
+from stoker.targets.cuda.setting import Setting
 from stoker.targets.cuda.source import Term
 from stoker.targets.cuda.tiling import power_of_two
 
@@ -256,7 +256,7 @@ class _Kernel:
         return [scope.block.value(self._arithmetic.rounded(block)) for block in blocks]
 
     def _query_blocks(self, scope: Scope, first: str | None) -> list[str]:
-        element = element_of(self._q, [axis.size for axis in (self._batch, self._head, self._query, self._term)])
+        element = self._q.element([axis.size for axis in (self._batch, self._head, self._query, self._term)])
         return self._blocks(scope, element, self._term, self._depths, first, self._tile.queries)
 
     def _key_blocks(
@@ -270,4 +270,4 @@ class _Kernel:
         is_wanted: Size = 1,
     ) -> list[str]:
         index = self._batch.size, self._head.size // self._scores.group, self._key.size, axis.size
-        return self._blocks(scope, element_of(x, index, is_wanted), axis, widths, first, rows)
+        return self._blocks(scope, x.element(index, is_wanted), axis, widths, first, rows)

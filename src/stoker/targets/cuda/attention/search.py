@@ -11,12 +11,12 @@ from stoker.ir import sizes
 from stoker.ir.dtypes import HALVES
 from stoker.loops.attention import Scores
 from stoker.loops.buffers import Storage
+from stoker.loops.contraction import axes_over
 from stoker.loops.kernels import Candidate
 from stoker.loops.nests import Store
 from stoker.loops.regions import Region
 from stoker.targets.cuda.attention.flash import LEAST, Tile, column_pieces, depth_pieces, flash_attention, operand_bytes
 from stoker.targets.cuda.gemm.arithmetic import Arithmetic
-from stoker.targets.cuda.gemm.operands import axes_over
 from stoker.targets.cuda.guards import fast_guard
 from stoker.targets.cuda.setting import Setting, last_resort
 

@@ -14,16 +14,16 @@ from stoker.ir.primitives import Conv
 from stoker.ir.sizes import Shape, Size
 from stoker.loops import scalars
 from stoker.loops.buffers import whole
+from stoker.loops.contraction import axes_over, contraction_of
 from stoker.loops.kernels import Candidate, Guard, Launch
 from stoker.loops.nests import Nest, Store, count_of, parts_of
 from stoker.loops.regions import Region
 from stoker.loops.scalars import Accumulator, Scalar, Substitution
 from stoker.targets.cuda.blocks import flattened, lanes
-from stoker.targets.cuda.gemm.operands import axes_over, window_at
 from stoker.targets.cuda.gemm.pdl import wait_between_loads
 from stoker.targets.cuda.guards import fast_guard
 from stoker.targets.cuda.operations import approximable_parts
-from stoker.targets.cuda.setting import VECTOR_BYTES, Setting, element_of, last_resort
+from stoker.targets.cuda.setting import VECTOR_BYTES, Setting, last_resort
 
 _MOST_TAPS = 81
 _MOST_LOADS = 64
@@ -52,23 +52,24 @@ def with_result(stores: Sequence[Store], result: Scalar) -> tuple[Store, ...]:
 
 def depthwise_stores(region: Region, index: Shape, source: Source | None = None) -> tuple[Store, ...]:
     """The whole region at one index. Bytes too are summed in float32, which is exact for so few."""
-    conv, (x, w), (image, output, *place) = region.anchor, region.operands, index
-    assert isinstance(conv, Conv)
-    source = source or functools.partial(element_of, x)
+    contraction, (x, w), (image, output, *place) = contraction_of(region), region.operands, index
+    assert contraction
+    source, axes = source or x.element, (*contraction.batch, *contraction.m, *contraction.taps)
+    group = output // scalars.extent_of(contraction.n)
 
     def channels_last(constant: Value) -> Value:
         return shaping.move_axis(functions.cast(constant, w.dtype), 0, -1)
 
     def weight(tap: Sequence[int]) -> Scalar:
         if not w.is_constant:
-            return element_of(w, (output, 0, *tap))
+            return w.element((output, 0, *tap))
         return scalars.load(packed.buffer, packed.at((0, *tap, output)))
 
     packed = whole(w.packed(channels_last)) if w.is_constant else w.placement
     terms = []
     for tap in itertools.product(*map(range, sizes.static(w.shape[2:]) or ())):
-        positions, inside = window_at(conv, x.shape[2:], place, tap)
-        element = source((image, output // (w.shape[0] // conv.groups), *positions), inside)
+        access = contraction.a.where(axes, (group, image, *place, *tap))
+        element = source(access.index, access.inside)
         terms.append(scalars.apply("mul", scalars.convert(element, FLOAT32), scalars.convert(weight(tap), FLOAT32)))
     total = functools.reduce(functools.partial(scalars.apply, "add"), terms)
     return with_result(region.epilogue(index), scalars.convert(total, region.accumulator_dtype))

@@ -11,7 +11,8 @@ from dataclasses import dataclass, replace
 
 from stoker.ir import sizes
 from stoker.loops.kernels import Candidate, Guard, Launch
-from stoker.loops.nests import count_of
+from stoker.loops.nests import Store, count_of
+from stoker.loops.scalars import Apply
 from stoker.targets.cuda.gemm import cost_model, tma
 from stoker.targets.cuda.gemm.cost_model import Work
 from stoker.targets.cuda.gemm.multistage import multistage_launches
@@ -196,7 +197,8 @@ def ranked_tiles(gemm: Gemm, setting: Setting) -> list[tuple[float, Tile]]:
 
 def gemm_candidates(gemm: Gemm, setting: Setting) -> Iterator[Candidate]:
     extents = [count_of((*gemm.batch, *gemm.m, gemm.n)), gemm.b.k_extent]
-    guard = fast_guard(gemm.stores, extents, gemm.operands)
+    computed = [Store(gemm.stores[0].buffer, 0, x) for x in (gemm.a.element, gemm.b.element) if isinstance(x, Apply)]
+    guard = fast_guard([*gemm.stores, *computed], extents, gemm.operands)
     staged = next(nest_candidates(gemm.staging, setting.hints, setting.gpu), None)
     both = guard
     if staged:

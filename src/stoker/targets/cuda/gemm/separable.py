@@ -12,26 +12,24 @@ from collections.abc import Sequence
 
 from stoker.ir import sizes
 from stoker.ir.dtypes import HALVES
-from stoker.ir.primitives import Conv
 from stoker.ir.sizes import Shape, Size
 from stoker.loops import scalars
+from stoker.loops.contraction import axes_over, contraction_of
 from stoker.loops.nests import Store, parts_of
 from stoker.loops.regions import Region
 from stoker.loops.scalars import Accumulator, Apply, Checked, Load, Scalar, Substitution
 from stoker.targets.cuda.gemm.arithmetic import Arithmetic
 from stoker.targets.cuda.gemm.depthwise import depthwise_stores, is_depthwise, with_result
-from stoker.targets.cuda.gemm.operands import Expansion, Gemm, GemmOperand, axes_over, conv_gemms
+from stoker.targets.cuda.gemm.operands import Expansion, Gemm, GemmOperand, gemm_of
 
 _MOST_TAPS = 25
-_MOST_EXPANDED_TERMS = 9 * 160
 
 
 def _is_pointwise(region: Region) -> bool:
-    conv = region.anchor
-    if not isinstance(conv, Conv) or conv.groups != 1 or not region.operands[1].is_constant:
+    contraction = contraction_of(region)
+    if not (contraction and contraction.conv and contraction.conv.groups == 1):
         return False
-    is_unpadded = all(pad == 0 for pad in conv.before + conv.after)
-    return is_unpadded and all(extent == 1 for extent in (*region.operands[1].shape[2:], *conv.strides))
+    return contraction.is_pointwise and contraction.b.operand.is_constant
 
 
 def _feeds(first: Region, second: Region) -> bool:
@@ -47,8 +45,9 @@ def _feeds(first: Region, second: Region) -> bool:
 
 
 def _pointwise(region: Region, arithmetic: Arithmetic) -> Gemm:
-    assert isinstance(region.anchor, Conv)
-    return next(conv_gemms(region, region.anchor, arithmetic))
+    contraction = contraction_of(region)
+    assert contraction
+    return gemm_of(contraction, arithmetic)
 
 
 def fused_gemm(regions: Sequence[Region], arithmetic: Arithmetic) -> Gemm | None:
@@ -72,7 +71,7 @@ def fused_gemm(regions: Sequence[Region], arithmetic: Arithmetic) -> Gemm | None
         return None
     inner = _pointwise(first, arithmetic)
     is_per_channel = all(part.symbols.isdisjoint(inner.m) for part in parts_of(inner.stores) if isinstance(part, Load))
-    if inner.gathers or not is_per_channel or not sizes.at_most(taps * x.shape[1], _MOST_EXPANDED_TERMS):
+    if inner.gathers or not is_per_channel or not isinstance(x.shape[1], int):
         return None
     results: list[tuple[Scalar, Scalar]] = []
     stores = depthwise_stores(depthwise, index, functools.partial(_expanded, first, inner, results))

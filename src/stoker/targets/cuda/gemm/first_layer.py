@@ -1,0 +1,68 @@
+"""First-layer packing, for images of a few channels.
+
+The GEMM reads a padded copy in which a window is a few long, aligned runs of memory. Each pixel of the copy holds the
+channels of as many lines as the window steps over.
+"""
+
+from __future__ import annotations
+
+import math
+
+from stoker.ir import shaping, sizes
+from stoker.ir.dtypes import working_dtype
+from stoker.ir.graph import Value
+from stoker.ir.primitives import Conv
+from stoker.loops import scalars
+from stoker.loops.buffers import Buffer, Placement, whole
+from stoker.loops.contraction import Contraction, axes_over, extents_of
+from stoker.loops.nests import Nest, store
+from stoker.loops.scalars import Load
+from stoker.targets.cuda.gemm.arithmetic import Arithmetic
+from stoker.targets.cuda.gemm.operands import Gemm, GemmOperand, Window, packed_b, zero_padded
+from stoker.targets.cuda.setting import VECTOR_BYTES
+
+_MOST_CHANNELS = 7
+_LINE_BYTES = 128
+
+
+def first_layer_gemm(contraction: Contraction, arithmetic: Arithmetic) -> Gemm | None:
+    conv, x, w = contraction.conv, contraction.a.operand, contraction.b.operand
+    shape = sizes.static(w.shape)
+    if not (conv and conv.groups == 1 and conv.dilations == (1, 1) and w.is_constant and arithmetic.on_tensor_cores):
+        return None
+    if shape is None or shape[1] > _MOST_CHANNELS or shape[-1] == 1:
+        return None
+    (outputs, channels, height, width), (fold, stride) = shape, conv.strides
+    images, *extents = extents_of(contraction.m)
+    vector, lines = VECTOR_BYTES // arithmetic.itemsize, -(-height // fold)
+    pixel = sizes.round_up(fold * channels, vector // math.gcd(stride, vector))
+    run, whole_lines = (sizes.round_up(width * pixel, n // arithmetic.itemsize) for n in (VECTOR_BYTES, _LINE_BYTES))
+    run = whole_lines if sizes.at_most(6 * whole_lines, 7 * run) else run
+    last_line, last_place = (sizes.maximum(extent - 1, 0) for extent in extents)
+    space = last_line + lines, last_place * stride + sizes.round_up(sizes.ceil_div(run, pixel), stride)
+    copy = whole(Buffer(x.dtype, (images, *space, pixel), name="staged"))
+
+    axes, (image, line, place, part) = axes_over(copy.shape)
+    original = line * fold + part // channels - conv.before[0], place - conv.before[1]
+    inside = sizes.product(map(sizes.in_range, original, x.shape[2:])) * sizes.less(part, fold * channels)
+    element = scalars.convert(x.element((image, part % channels, *original), inside), working_dtype(x.dtype))
+    staging = Nest(axes, (), (store(copy.buffer, copy.at((image, line, place, part)), element),))
+
+    def matrix(x: Value) -> Value:
+        tall = zero_padded(shaping.swap_last_axes(x), lines * fold)
+        folded = shaping.transpose(shaping.reshape(tall, (outputs, channels, width, lines, fold)), (0, 3, 2, 4, 1))
+        pixels = zero_padded(shaping.reshape(folded, (outputs, lines, width, fold * channels)), pixel)
+        runs = zero_padded(shaping.reshape(pixels, (outputs, lines, width * pixel)), run)
+        return shaping.reshape(runs, (outputs, lines * run))
+
+    # The runs overlap. Taken as channels, they make this a convolution with a window one pixel wide.
+    strides = (*copy.strides[:1], 1, copy.strides[1], stride * pixel)
+    source = Placement(copy.buffer, (images, run, space[0], extents[1]), strides)
+    rows, (image, line, place) = axes_over((images, *extents))
+    (column, term), _ = axes_over((outputs, lines * run))
+    offset = source.at((image, term.size % run, line + term.size // run, place))
+    left = GemmOperand(Load(scalars.memory_dtype(copy.buffer), copy.buffer, offset, 1), term)
+    right = packed_b(w, matrix, left.k_extent, (column.size,), arithmetic)
+    window = Window(source, Conv((1, 1), (1, 1), (0, 0), (0, 0), 1, conv.dtype), (lines, 1))
+    stores = tuple(contraction.epilogue((image, column.size, line, place)))
+    return Gemm("first_layer", arithmetic, (), rows, column, left, right, stores, window, (staging,))

@@ -60,10 +60,14 @@ class Access:
 
 @dataclass(frozen=True)
 class Contraction:
-    """`result` is the index in the anchor's result. `conv` has the window's strides and dilations, if there is one."""
+    """`result` is the index in the anchor's result. `conv` has the window's strides and dilations, if there is one.
+
+    B's columns run over `gate` and `n`, and the epilogue's over `n` alone: it sees the sums of all gates at once.
+    """
 
     batch: tuple[Symbol, ...]
     m: tuple[Symbol, ...]
+    gate: Symbol
     n: Symbol
     taps: tuple[Symbol, ...]
     channel: Symbol
@@ -91,15 +95,15 @@ class Contraction:
         """The epilogue, with these axes at these positions and the others as they are."""
         return tuple(self.epilogue(_substituted(self.result, axes, positions)))
 
-    def b_index(self, batch: Sequence[Size], k: Sequence[Size], n: Size) -> Shape:
-        return self.b.where((*self.batch, *self.k, self.n), (*batch, *k, n)).index
+    def b_index(self, batch: Sequence[Size], k: Sequence[Size], gate: Size, n: Size) -> Shape:
+        return self.b.where((*self.batch, *self.k, self.gate, self.n), (*batch, *k, gate, n)).index
 
     def b_matrices(self, b: Value) -> Value:
-        """A tensor of B's shape, seen as `[*batch, N, K]`."""
-        shape = (*extents_of(self.batch), extent_of(self.n), *extents_of(self.k))
-        rank = len(self.batch)
-        whole = shaping.view(b, shape, lambda *at: self.b_index(at[:rank], at[rank + 1 :], at[rank]))
-        return shaping.reshape(whole, (*shape[: rank + 1], count_of(self.k)))
+        """A tensor of B's shape, seen as `[*batch, columns, K]`."""
+        batch, columns = extents_of(self.batch), (self.gate, self.n)
+        rank, shape = len(batch), (*batch, *extents_of((*columns, *self.k)))
+        whole = shaping.view(b, shape, lambda *at: self.b_index(at[:rank], at[rank + 2 :], at[rank], at[rank + 1]))
+        return shaping.reshape(whole, (*batch, count_of(columns), count_of(self.k)))
 
 
 def extents_of(axes: Sequence[Symbol]) -> Shape:
@@ -119,7 +123,9 @@ def _substituted(index: Shape, axes: Sequence[Symbol], positions: Sequence[Size]
 
 def contraction_of(region: Region) -> Contraction | None:
     if isinstance(region.anchor, Conv):
-        return convolution(region.anchor, *region.operands, shape=region.shape, epilogue=region.epilogue)
+        return convolution(
+            region.anchor, *region.operands, shape=region.shape, epilogue=region.epilogue, gates=region.gates
+        )
     return _matmul(region) if isinstance(region.anchor, MatMul) else None
 
 
@@ -127,20 +133,23 @@ def _matmul(region: Region) -> Contraction:
     a, b = region.operands
     # The axes along which B does not change join M, so that they share each pass over it.
     lead = max((axis + 1 for axis, extent in enumerate(b.shape[:-2]) if extent != 1), default=0)
-    (*outer, n), index = axes_over(region.shape)
-    channel = sizes.new_axis(b.shape[-2])
+    (*outer, n), index = axes_over(region.epilogue_shape)
+    gate, channel = sizes.new_axis(region.gates), sizes.new_axis(b.shape[-2])
+    column = gate.size * extent_of(n) + n.size
 
     def access(operand: Operand, last: Shape, axis: int) -> Access:
         batch = (0 if extent == 1 else at for at, extent in zip(index[:-2], operand.shape, strict=False))
         return Access(operand, (*batch, *last), len(index) + axis)
 
-    accesses = access(a, (index[-2], channel.size), -1), access(b, (channel.size, n.size), -2)
-    return Contraction(tuple(outer[:lead]), tuple(outer[lead:]), n, (), channel, *accesses, index, region.epilogue)
+    accesses = access(a, (index[-2], channel.size), -1), access(b, (channel.size, column), -2)
+    return Contraction(
+        tuple(outer[:lead]), tuple(outer[lead:]), gate, n, (), channel, *accesses, index, region.epilogue
+    )
 
 
-def convolution(conv: Conv, x: Operand, w: Operand, *, shape: Shape, epilogue: Epilogue) -> Contraction:
+def convolution(conv: Conv, x: Operand, w: Operand, *, shape: Shape, epilogue: Epilogue, gates: int = 1) -> Contraction:
     """A tactic may also make one up, to serve its own ends."""
-    outputs, channels = w.shape[0] // conv.groups, w.shape[1]
+    outputs, channels = w.shape[0] // (conv.groups * gates), w.shape[1]
     m, (image, *pixel) = axes_over((shape[0], *shape[2:]))
     (group, n, *taps, channel), (at_group, at_n, *tap, at_channel) = axes_over(
         (conv.groups, outputs, *w.shape[2:], channels)
@@ -149,5 +158,6 @@ def convolution(conv: Conv, x: Operand, w: Operand, *, shape: Shape, epilogue: E
     source = (at * stride + offset * dilation - before for at, stride, offset, dilation, before in steps)
     output, padding = at_group * outputs + at_n, tuple(zip(conv.before, conv.after, strict=True))
     a = Access(x, (image, at_group * channels + at_channel, *source), 1, padding)
-    b = Access(w, (output, at_channel, *tap), 1)
-    return Contraction((group,), m, n, tuple(taps), channel, a, b, (image, output, *pixel), epilogue, conv)
+    gate = sizes.new_axis(gates)
+    b = Access(w, (gate.size * outputs + output, at_channel, *tap), 1)
+    return Contraction((group,), m, gate, n, tuple(taps), channel, a, b, (image, output, *pixel), epilogue, conv)

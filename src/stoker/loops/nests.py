@@ -9,7 +9,7 @@ from stoker.ir import sizes
 from stoker.ir.sizes import Size, Symbol
 from stoker.loops import scalars
 from stoker.loops.buffers import Buffer
-from stoker.loops.scalars import Checked, Fault, Load, Lookup, Reduction, Scalar, Substitution, extent_of
+from stoker.loops.scalars import Checked, Fault, Gate, Load, Lookup, Reduction, Scalar, Substitution, extent_of
 
 
 @dataclass(frozen=True)
@@ -77,6 +77,10 @@ def parts_of(stores: Sequence[Store]) -> Iterator[Scalar]:
     """Every scalar that the stores need, operands first."""
     lookups = scalars.lookups_in(size for item in stores for size in (item.offset, item.mask))
     return scalars.walk([*(lookup.scalar for lookup in lookups), *(item.value for item in stores)])
+
+
+def gates_of(stores: Sequence[Store]) -> list[Gate]:
+    return [part for part in parts_of(stores) if isinstance(part, Gate)]
 
 
 def arguments_of(

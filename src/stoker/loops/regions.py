@@ -84,6 +84,13 @@ class Region(abc.ABC):
     tensors: tuple[StoredTensor, ...]
     scores: Scores | None = None
     """An attention's."""
+    gates: int = 1
+    """Into how many equal parts the epilogue divides N. It sees the same column of each, as a `Gate`."""
+
+    @property
+    def epilogue_shape(self) -> Shape:
+        """What the epilogue's index runs over: `shape`, or one gate of it."""
+        return self.shape
 
     @property
     @abc.abstractmethod

@@ -147,6 +147,13 @@ class Accumulator(Scalar):
         return self.axes
 
 
+@dataclass(frozen=True, eq=False)
+class Gate(Accumulator):
+    """One of the several columns that an epilogue sees at once."""
+
+    number: int
+
+
 class Lookup(Symbol):
     """An index that comes from data: inside a size it stands for the int64 `scalar`, which lies in `0 <= . < below`."""
 

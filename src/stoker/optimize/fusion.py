@@ -19,6 +19,7 @@ from stoker.ir.operations import OPERATIONS
 from stoker.ir.sizes import Shape, Symbol
 from stoker.loops.hints import count_hint, size_hint
 from stoker.optimize import indexing
+from stoker.optimize.gates import GATES, epilogue_shape, gate_number, gates_in, keeps_columns
 from stoker.optimize.in_place import extends_input, worth_storing
 from stoker.optimize.indexing import ReductionAxes, Space
 from stoker.optimize.scores import stored_for_scores
@@ -78,10 +79,10 @@ def fuse(graph: Graph, hints: Mapping[Symbol, int]) -> Fusion:
 
 
 def epilogue_indices(chain: Sequence[Node], index: Shape) -> dict[Value, Shape]:
-    """The index of each value of an epilogue that goes with the anchor's element at `index`."""
-    indices = {chain[0].output: index}
+    """The index of each value of an epilogue that goes with the anchor's element at `index`, or the first gate's."""
+    indices, gates = {chain[0].output: index}, gates_in(chain)
     for node in chain[1:]:
-        found = _index_in_epilogue(node, indices)
+        found = indices[node.inputs[0]] if node in gates else _index_in_epilogue(node, indices)
         assert found is not None
         indices[node.output] = found
     return indices
@@ -90,7 +91,7 @@ def epilogue_indices(chain: Sequence[Node], index: Shape) -> dict[Value, Shape]:
 def written_order(chain: Sequence[Node]) -> tuple[int, ...]:
     """The order of axes in which an anchor best writes the end of its epilogue."""
     anchor = chain[0]
-    space = Space.over(anchor.output.shape)
+    space = Space.over(epilogue_shape(chain))
     axes = space.axes(indexing.natural_order(anchor.primitive, anchor.output.rank))
     return indexing.order_following(epilogue_indices(chain, space.index)[chain[-1].output], axes)
 
@@ -146,10 +147,20 @@ class _Fuser:
         return Fusion(frozenset(self.stored), self.epilogues, frozenset(self.joined), self.orders)
 
     def _longest_epilogue(self, anchor: Node) -> tuple[Node, ...]:
-        """The anchor's users, and theirs, up to the last value through which all of them flow."""
-        chain, length = [anchor], 1
-        indices = {anchor.output: Space.over(anchor.output.shape).index}
-        waiting = sorted(self.users[anchor.output])
+        chain = self._longest_from(anchor, [anchor])
+        users = (self.graph.nodes[at] if at < len(self.graph.nodes) else None for at in self.users[chain[-1].output])
+        gates = {gate_number(anchor, user) if user and user not in self.claimed else None: user for user in users}
+        is_in_order = all(keeps_columns(anchor, node) for node in chain[1:])
+        if is_in_order and len(self.users[chain[-1].output]) == GATES and gates.keys() == set(range(GATES)):
+            combined = self._longest_from(anchor, [gate for number in range(GATES) if (gate := gates[number])])
+            return chain + combined if len(combined) > GATES else chain
+        return chain
+
+    def _longest_from(self, anchor: Node, first: Sequence[Node]) -> tuple[Node, ...]:
+        """These nodes of one shape, their users, and theirs, up to the last value through which all of them flow."""
+        chain, length = list(first), len(first)
+        indices = dict.fromkeys((node.output for node in first), Space.over(first[0].output.shape).index)
+        waiting = sorted(position for node in first for position in self.users[node.output])
         while waiting and waiting[0] < len(self.graph.nodes) and len(chain) < _MAX_DEPTH:
             node = self.graph.nodes[waiting[0]]
             if node in self.claimed or node.origin.pins != anchor.origin.pins or node.primitive.bodies:
@@ -239,7 +250,7 @@ class _Fuser:
 
     def _read_for_epilogue(self, chain: Sequence[Node]) -> None:
         anchor = chain[0]
-        start = self._start(anchor, anchor.output.shape)
+        start = self._start(anchor, epilogue_shape(chain))
         indices = epilogue_indices(chain, start.index)
         for node in chain[1:]:
             outside = [value for value in node.inputs if value not in indices]

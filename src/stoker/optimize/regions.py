@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from stoker.ir import composites, sizes
+from stoker.ir import composites, shaping, sizes
 from stoker.ir import primitives as p
 from stoker.ir.dtypes import DType, working_dtype
 from stoker.ir.graph import Node, Origin, Pins, Value
 from stoker.ir.operations import identity_of
-from stoker.ir.sizes import Size, Symbol
+from stoker.ir.sizes import Shape, Size, Symbol
 from stoker.ir.trace import Trace, placeholder
 from stoker.loops import scalars
 from stoker.loops.attention import Scores, plain_attention
@@ -19,9 +19,10 @@ from stoker.loops.keys import fingerprint
 from stoker.loops.merging import merge_axes
 from stoker.loops.nests import Nest, Store, parts_of, store
 from stoker.loops.regions import Operand, Region, StoredTensor
-from stoker.loops.scalars import Accumulator, Load, Reduction, Scalar
+from stoker.loops.scalars import Accumulator, Gate, Load, Reduction, Scalar
 from stoker.optimize import indexing
 from stoker.optimize.fusion import epilogue_indices
+from stoker.optimize.gates import GATES, column_axis, epilogue_shape, gates_in
 from stoker.optimize.indexing import Space
 from stoker.optimize.lowering import Lowering
 from stoker.optimize.memory import Memory
@@ -155,20 +156,41 @@ class AnchoredRegion(_Region):
     ) -> None:
         anchor = chain[0]
         self._chain, self._memory, self._placement = chain, memory, placement
-        self._space = Space.over(anchor.output.shape)
-        accumulator = Accumulator(working_dtype(anchor.output.dtype), self._space.index)
-        self._stores, nodes = self._lower(self._space.index, accumulator)
+        self._space, dtype = Space.over(epilogue_shape(chain)), working_dtype(anchor.output.dtype)
+        sums = [Gate(dtype, index, number) for number, index in enumerate(self._sum_indices())]
+        self.gates = len(sums)
+        self._stores, nodes = self._lower(sums if self.gates > 1 else [Accumulator(dtype, self._space.index)])
         super().__init__([*before, anchor, *nodes], chain[-1].output, placement, hints)
         self.anchor, self.operands = anchor.primitive, tuple(operands)
-        self.shape, self.accumulator_dtype = anchor.output.shape, accumulator.dtype
+        self.shape, self.accumulator_dtype = anchor.output.shape, dtype
 
     def _own_stores(self) -> Sequence[Store]:
         return self._stores
 
-    def _lower(self, index: Sequence[Size], product: Scalar) -> tuple[tuple[Store, ...], Iterable[Node]]:
-        indices = epilogue_indices(self._chain, tuple(index))
-        lowering = Lowering(self._memory.locate, given={self._chain[0].output: product})
-        for node in self._chain[1:]:
+    @property
+    def epilogue_shape(self) -> Shape:
+        return epilogue_shape(self._chain)
+
+    def _sum_indices(self) -> list[Shape]:
+        """Where the sums that the epilogue takes at once lie in the anchor's result."""
+        index, axis = self._space.index, column_axis(self._chain[0])
+        if axis is None or not gates_in(self._chain):
+            return [index]
+        width = self.epilogue_shape[axis]
+        return [shaping.with_extent(index, axis, index[axis] + number * width) for number in range(GATES)]
+
+    def _lower(self, sums: Sequence[Scalar]) -> tuple[tuple[Store, ...], Iterable[Node]]:
+        (anchor, *rest), gates = self._chain, gates_in(self._chain)
+        indices = epilogue_indices(self._chain, self._space.index)
+        lowering = Lowering(self._memory.locate, given={anchor.output: sums[0]})
+        if gates:
+            shared, rest = rest[: rest.index(gates[0])], rest[rest.index(gates[-1]) + 1 :]
+            for gate, index, total in zip(gates, self._sum_indices(), sums, strict=True):
+                lowering.given[anchor.output], own = total, epilogue_indices([anchor, *shared], index)
+                for node in shared:
+                    lowering.given[node.output] = lowering.compute(node, own[node.output])
+                lowering.given[gate.output] = lowering.compute(gate, indices[gate.output])
+        for node in rest:
             lowering.given[node.output] = lowering.compute(node, indices[node.output])
         last = self._chain[-1].output
         return (store(self._placement.buffer, self._placement.at(indices[last]), lowering.given[last]),), lowering.nodes
@@ -188,7 +210,7 @@ class AnchoredRegion(_Region):
         (result,) = definition.outputs
         located = dict(zip(inputs, placements, strict=True))
         lowering = Lowering(lambda value: located.get(value) or self._memory.locate(value))
-        stores, _ = self._lower(space.index, lowering.at(result, space.index))
+        stores, _ = self._lower([lowering.at(result, index) for index in self._sum_indices()])
         return (nest_over(space, indexing.natural_order(self.anchor, result.rank), stores),)
 
     @functools.cached_property
@@ -220,7 +242,7 @@ class AttentionRegion(AnchoredRegion):
     def nests(self) -> tuple[Nest, ...]:
         q, k, v = (x.placement for x in self.operands)
         before, result = plain_attention(self.scores, q, k, v, self._space.index)
-        return (*before, nest_over(self._space, range(4), self._lower(self._space.index, result)[0]))
+        return (*before, nest_over(self._space, range(4), self._lower([result])[0]))
 
     @functools.cached_property
     def key(self) -> str:

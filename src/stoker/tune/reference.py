@@ -210,7 +210,7 @@ def _written(
         if sample is not None:
             few, product = product, np.empty((size_hint(region.shape[0], hints), *product.shape[1:]), product.dtype)
             product[sample] = few
-        axes = tuple(map(sizes.new_axis, region.shape))
+        axes = tuple(map(sizes.new_axis, region.epilogue_shape))
         index = tuple(axis.size for axis in axes)
         own = Accumulator(scalars.memory_dtype(region.result.buffer), index)
         stores = region.epilogue(index) or (Store(region.result.buffer, region.result.at(index), own),)

@@ -7,6 +7,7 @@ from stoker.ir.graph import Graph
 from stoker.ir.narrow import FLOAT8
 from stoker.optimize.rules import attention, identities, integers, weights
 from stoker.optimize.rules.driver import rewrite
+from stoker.optimize.rules.gates import merge_gates
 from stoker.optimize.rules.narrowing import compute_only_what_is_read
 from stoker.optimize.rules.siblings import merge_siblings
 
@@ -20,6 +21,6 @@ def simplify(graph: Graph, *, has_float8: bool = False) -> Graph:
     graph = rewrite(graph, (*identities.RULES, *attention.RULES))
     graph = rewrite(graph, (*identities.RULES, weights.fold_scale_into_weights, weights.fold_pad_into_conv))
     # A query that is narrowed to one token is no longer a sibling of its keys and values.
-    graph = merge_siblings(compute_only_what_is_read(graph))
+    graph = merge_siblings(merge_gates(compute_only_what_is_read(graph)))
     last = weights.add_by_convolving, weights.fold_batch_into_rows, weights.keep_rows_in_order
     return rewrite(graph, (*last, identities.drop_zero_bias, identities.compose_reshapes))

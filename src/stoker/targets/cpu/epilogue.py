@@ -8,7 +8,7 @@ from typing import TypeAlias
 from stoker.ir import sizes
 from stoker.ir.dtypes import DType
 from stoker.ir.sizes import Size
-from stoker.loops.nests import Store
+from stoker.loops.nests import Store, gates_of
 from stoker.loops.scalars import Accumulator, Scalar
 from stoker.native import I32, Function, Value
 from stoker.targets.cpu.scope import Scope
@@ -45,13 +45,14 @@ class Columns:
 
     def __init__(self, count: Size, stores_at: Callable[[Size], Stores]) -> None:
         self._count, self._stores_at = count, stores_at
+        self._gates = max(len(gates_of(stores_at(sizes.new_axis(count).size))), 1)
         self._made: dict[int, tuple[sizes.Symbol, sizes.Symbol, Stores]] = {}
 
     def store(self, scope: Scope, first: Value, sums: Value, mask: Value | None = None) -> None:
-        width = sums.type.lanes
+        width, lanes = sums.type.lanes, sums.type.lanes // self._gates
         if width not in self._made:
-            vector, lane = sizes.new_axis(sizes.ceil_div(self._count, width)), sizes.new_axis(width)
-            self._made[width] = vector, lane, self._stores_at(vector.size * width + lane.size)
+            vector, lane = sizes.new_axis(sizes.ceil_div(self._count, width)), sizes.new_axis(lanes)
+            self._made[width] = vector, lane, self._stores_at(vector.size * width + lane.size * self._gates)
         vector, lane, stores = self._made[width]
         axes = {vector: first >> width.bit_length() - 1, lane: scope.f.value(0)}
-        scope.at(axes, along=lane, lanes=width, mask=mask, accumulator=sums).store(stores)
+        scope.at(axes, along=lane, lanes=lanes, mask=mask, accumulator=sums).store(stores)

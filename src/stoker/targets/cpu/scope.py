@@ -12,7 +12,7 @@ from stoker.loops import scalars
 from stoker.loops.buffers import Buffer
 from stoker.loops.kernels import Status
 from stoker.loops.nests import Store
-from stoker.loops.scalars import Accumulator, Apply, Checked, Literal, Load, Lookup, Position, Reduction, Scalar
+from stoker.loops.scalars import Accumulator, Apply, Checked, Gate, Literal, Load, Lookup, Position, Reduction, Scalar
 from stoker.native import I32, I64, Operand, Value
 from stoker.native.sizes import SizeRenderer, narrowest_type
 from stoker.targets.cpu import access, operations
@@ -140,8 +140,7 @@ class Scope:
                 of_sums = self._accumulator is not None
                 return to_byte(f, self.writer.machine, self.value, x, scalar.dtype, of_sums=of_sums)
             case Apply(op="cast", arguments=(Accumulator(),)) if scalar.dtype == FLOAT32:
-                assert self._accumulator is not None  # It may hold whole numbers as floats already.
-                return self._accumulator.cast(of)
+                return self._sums(scalar.operands[0]).cast(of)  # They may be whole numbers as floats already.
             case Apply(op="cast", arguments=(x,)):
                 return operations.cast(f, self.writer.machine, self.value(x), scalar.dtype)
             case Apply(op="bitcast", arguments=(x,)):
@@ -153,8 +152,14 @@ class Scope:
                 return self.value(scalar.value)
             case Reduction():
                 return self._reduce(scalar)
-        assert isinstance(scalar, Accumulator) and self._accumulator is not None
-        return self._accumulator.cast(of)
+        return self._sums(scalar).cast(of)
+
+    def _sums(self, accumulator: Scalar) -> Value:
+        sums = self._accumulator
+        assert isinstance(accumulator, Accumulator) and sums is not None
+        if not isinstance(accumulator, Gate):
+            return sums
+        return self.f.shuffle(sums, sums, range(accumulator.number, sums.type.lanes, sums.type.lanes // self.lanes))
 
     def _check(self, checked: Checked) -> None:
         failed = ~self.value(checked.condition)

@@ -37,10 +37,12 @@ _BANDS_PER_THREAD = 4
 
 def _feeds(producer: Region, consumer: Region) -> bool:
     """Whether the consumer's input is the producer's result, element for element, and it has no other use for it."""
-    index, x = axes_over(producer.shape)[1], consumer.operands[0]
+    index, x = axes_over(producer.epilogue_shape)[1], consumer.operands[0]
     stores = producer.epilogue(index)
     loads = (
-        part for part in parts_of(consumer.epilogue(axes_over(consumer.shape)[1])) if isinstance(part, scalars.Load)
+        part
+        for part in parts_of(consumer.epilogue(axes_over(consumer.epilogue_shape)[1]))
+        if isinstance(part, scalars.Load)
     )
     return (
         x.shape == producer.shape
@@ -124,7 +126,7 @@ def _candidate(
         channels // kinds[-1].group,
         line.buffer,
         lambda column: line.offset + column * channels,
-        lambda column, channel: last.epilogue((image.size, channel, y.size, column)),
+        lambda column, channel: last.epilogue((image.size, channel // last.gates, y.size, column)),
     )
     products, memory = [_line_gemm(last, kinds[-1], terms, stage)], [line]
     line_offset: Callable[[Size, Shape], Size]

@@ -38,7 +38,7 @@ def direct_candidates(contraction: Contraction, setting: Setting) -> Iterator[Ca
 
 def rows_of(contraction: Contraction, stage: Stage, kind: Arithmetic, outer: Sequence[Symbol]) -> Terms:
     """The rows at one position of the `outer` axes, which stand for the first of M's."""
-    inner = extents_of(contraction.m[len(outer) :])
+    inner, gates = extents_of(contraction.m[len(outer) :]), extent_of(contraction.gate)
     buffer, offset = _in_memory(contraction, stage, kind)
 
     def pixel(row: Size) -> Shape:
@@ -62,7 +62,7 @@ def rows_of(contraction: Contraction, stage: Stage, kind: Arithmetic, outer: Seq
         run // kind.group,
         buffer,
         start,
-        lambda row, column: contraction.stores((*contraction.m, contraction.n), (*pixel(row), column)),
+        lambda row, column: contraction.stores((*contraction.m, contraction.n), (*pixel(row), column // gates)),
         tuple(taps),
     )
 

@@ -56,11 +56,13 @@ class Panels:
 
     @staticmethod
     def of(contraction: Contraction) -> Panels:
-        def index(batch: Shape, taps: Shape, channel: Size, column: Size) -> Shape:
-            return contraction.b_index(batch, (*taps, channel), column)
+        """The gates' columns take turns, so that a vector of sums holds all that the epilogue needs at once."""
+        b, (depth, gates, width) = contraction.b, extents_of((contraction.channel, contraction.gate, contraction.n))
 
-        b, (depth, columns) = contraction.b, extents_of((contraction.channel, contraction.n))
-        return Panels(b.operand, extents_of(contraction.batch), contraction.window, depth, columns, index, b.axis)
+        def index(batch: Shape, taps: Shape, channel: Size, column: Size) -> Shape:
+            return contraction.b_index(batch, (*taps, channel), column % gates, column // gates)
+
+        return Panels(b.operand, extents_of(contraction.batch), contraction.window, depth, gates * width, index, b.axis)
 
     def arithmetics(self, left: DType, machine: Machine) -> list[Arithmetic]:
         """The fastest first. The last suits any values, as it must: layers of one shape share a timing."""

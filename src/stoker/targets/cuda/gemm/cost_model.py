@@ -22,7 +22,7 @@ _MOST_REGISTERS_PER_THREAD = 255
 
 @dataclass(frozen=True)
 class Work:
-    """A GEMM at the hinted sizes."""
+    """A GEMM at the hinted sizes. Its N, and that of the tiles judged here, counts the columns of all gates."""
 
     batch: int
     row_shape: tuple[int, ...]
@@ -41,6 +41,7 @@ class Work:
     result_bytes: int
     """What the epilogue loads and stores for each result."""
     memory_bytes: int
+    gates: int
 
     @property
     def m(self) -> int:
@@ -57,7 +58,7 @@ def work_of(gemm: Gemm, setting: Setting) -> Work:
     return Work(
         setting.hint(count_of(gemm.batch)),
         tuple(setting.hint(extent_of(axis)) for axis in gemm.m),
-        setting.hint(gemm.n_extent),
+        setting.hint(gemm.n_extent) * gemm.gates,
         setting.hint(gemm.a.k_extent),
         gemm.arithmetic.itemsize,
         gemm.arithmetic.on_tensor_cores,
@@ -69,6 +70,7 @@ def work_of(gemm: Gemm, setting: Setting) -> Work:
         sum(dtype.itemsize for dtype in {gemm.stores[0].buffer.dtype} | HALVES & {each.dtype for each in wide}),
         sum(buffer.dtype.itemsize for buffer in touched),
         setting.hint(sizes.total(buffer.nbytes for buffer in {*gemm.operands, *touched})),
+        gemm.gates,
     )
 
 
@@ -86,7 +88,7 @@ def shared_bytes(work: Work, tile: Tile) -> int:
     left = tile.m * (tile.stages if not work.a_steps else 1)
     stages = (left + tile.n * tile.stages) * tile.k * itemsize
     expansion = (tile.m + tile.k * tile.stages // 9) * work.expanded_terms * itemsize
-    result = tile.m * tile.n * work.result_itemsize * (tile.split_k == 1)
+    result = tile.m * tile.n * work.result_itemsize * (tile.split_k == 1) // work.gates
     return (stages + result * tile.ping_pong if tile.consumers else max(stages + expansion, result * tile.tma)) + 1024
 
 
@@ -185,9 +187,8 @@ def seconds(work: Work, tile: Tile, gpu: GpuModel, costs: Costs = COSTS) -> floa
         loading = loaded * costs.copied_byte + lines * costs.copied_row
     computing = tile.m * tile.k * work.a_steps * costs.a_instruction
     step = _together(_multiplying(work, tile, gpu, costs), loading) + computing
-    finish = (
-        area * (work.result_steps * costs.result_instruction + work.result_bytes * costs.result_byte) / tile.split_k
-    )
+    finish = area * (work.result_steps * costs.result_instruction + work.result_bytes * costs.result_byte)
+    finish /= tile.split_k * work.gates
     meeting = 0.0
     if tile.split_k > 1:
         finish += area * costs.partial_sum

@@ -28,7 +28,7 @@ _GELU_ERROR = 1e-3
 
 def library_candidate(gemm: Gemm) -> Candidate | None:
     dtype, rows, column = gemm.arithmetic.left, gemm.m, gemm.n
-    if dtype not in _TYPES or not gemm.b.is_packed or not tma.can_use_tma(gemm, boxed=False):
+    if dtype not in _TYPES or gemm.gates > 1 or not gemm.b.is_packed or not tma.can_use_tma(gemm, boxed=False):
         return None
     weights = tma.tensor_of(gemm.b.element, [[column], [gemm.b.k]])
     x = tma.tensor_of(gemm.a.element, [rows, [gemm.a.k]])

@@ -65,4 +65,4 @@ def first_layer_gemm(contraction: Contraction, arithmetic: Arithmetic) -> Gemm |
     right = packed_b(w, matrix, left.k_extent, (column.size,), arithmetic)
     window = Window(source, Conv((1, 1), (1, 1), (0, 0), (0, 0), 1, conv.dtype), (lines, 1))
     stores = tuple(contraction.epilogue((image, column.size, line, place)))
-    return Gemm("first_layer", arithmetic, (), rows, column, left, right, stores, window, (staging,))
+    return Gemm("first_layer", arithmetic, (), rows, contraction.gate, column, left, right, stores, window, (staging,))

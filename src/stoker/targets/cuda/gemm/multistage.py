@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from stoker.ir import sizes
 from stoker.ir.sizes import Symbol
@@ -21,7 +21,7 @@ from stoker.targets.cuda.gemm.scheduler import (
     step_count,
     tile_counts,
 )
-from stoker.targets.cuda.gemm.tiles import Part, SplitK, Tile, parts
+from stoker.targets.cuda.gemm.tiles import Part, SplitK, Tile, b_parts, parts
 from stoker.targets.cuda.scope import Scope
 from stoker.targets.cuda.setting import SUPPORT, Setting
 from stoker.targets.cuda.source import Term
@@ -47,8 +47,9 @@ class _Kernel:
 
     def whole(self) -> Launch:
         self._prefetch()
-        for results, total in zip(self._wait(), self._sums(), strict=True):
-            self._finish(results, total)
+        results, totals = self._wait(), self._sums()
+        for each in results:
+            self._finish(each, totals)
         return self._launch()
 
     def in_cluster(self, partial: Buffer) -> Launch:
@@ -93,9 +94,9 @@ class _Kernel:
 
     # The main loop
 
-    def _sums(self) -> list[str]:
+    def _sums(self) -> dict[Part, str]:
         gemm, tile, scope, coords = self._gemm, self._tile, self._scope, self._coords
-        totals = [scope.block.variable(gemm.arithmetic.zeros(tile.m, part.length)) for part in self._parts]
+        totals = {part: scope.block.variable(gemm.arithmetic.zeros(tile.m, part.length)) for part in b_parts(tile)}
         on_rows = coords.on_rows(scope, lanes(scope, tile.m, int(gemm.gathers)))[0]
         inputs = self._expansion_inputs(on_rows, gemm.expansion) if gemm.expansion else []
         loop = scope.nested(f"for step in range({scope.size(step_count(gemm, tile))}):")
@@ -108,7 +109,7 @@ class _Kernel:
             left = self._a(on_rows, first, inputs)
         arithmetic = gemm.arithmetic
         left = loop.block.value(arithmetic.rounded(left))
-        for part, total in zip(self._parts, totals, strict=True):
+        for part, total in totals.items():
             right = self._b(loop, first, part)
             right = right if gemm.b.is_packed else arithmetic.rounded(right)
             loop.block.line(f"{total} = {arithmetic.multiply_add(left, right, total)}")
@@ -159,16 +160,16 @@ class _Kernel:
     # The epilogue
 
     def _leave(self, partial: Buffer) -> None:
-        for part, total in zip(self._parts, self._sums(), strict=True):
+        for part, total in self._sums().items():
             self._coords.leave(partial, part, total)
 
     def _gather(self, partial: Buffer, results: Sequence[Results]) -> None:
-        totals = [self._coords.gather(partial, part) for part in self._parts]
-        for each, total in zip(results, totals, strict=True):
-            each.given(total).store_all(self._gemm.stores)
+        totals = {part: self._coords.gather(partial, part) for part in b_parts(self._tile)}
+        for each in results:
+            each.given(totals).store_all(self._gemm.stores)
 
-    def _finish(self, results: Results, total: str) -> None:
-        gemm, tile, scope, part = self._gemm, self._tile, results.given(total), results.part
+    def _finish(self, results: Results, totals: Mapping[Part, str]) -> None:
+        gemm, tile, scope, part = self._gemm, self._tile, results.given(totals), results.part
         tensor = tma.result_tensor(gemm, boxed=False) if tile.tma and not tile.box else None
         if tensor is None:
             scope.store_all(gemm.stores)

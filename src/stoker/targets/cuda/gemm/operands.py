@@ -74,6 +74,7 @@ class Gemm:
     arithmetic: Arithmetic
     batch: tuple[Symbol, ...]
     m: tuple[Symbol, ...]
+    gate: Symbol
     n: Symbol
     a: GemmOperand
     b: GemmOperand
@@ -88,6 +89,10 @@ class Gemm:
     @property
     def n_extent(self) -> Size:
         return extent_of(self.n)
+
+    @property
+    def gates(self) -> int:
+        return int(sizes.bounds(extent_of(self.gate))[1])
 
     @property
     def is_pointwise(self) -> bool:
@@ -141,7 +146,8 @@ def gemm_of(contraction: Contraction, arithmetic: Arithmetic) -> Gemm:
     x, w = contraction.a.operand, contraction.b.operand
     a = GemmOperand(contraction.a.where(contraction.k, terms).element, k)
     if w.is_constant:
-        at = [axis.size for axis in (*contraction.batch, contraction.n)]
+        column = contraction.gate.size * extent_of(contraction.n) + contraction.n.size
+        at = [*(axis.size for axis in contraction.batch), column]
         b = packed_b(w, contraction.b_matrices, a.k_extent, at, arithmetic)
     else:
         b = GemmOperand(contraction.b.where(contraction.k, terms).element, k)
@@ -158,6 +164,7 @@ def gemm_of(contraction: Contraction, arithmetic: Arithmetic) -> Gemm:
         arithmetic,
         contraction.batch,
         contraction.m,
+        contraction.gate,
         contraction.n,
         a,
         b,

@@ -37,7 +37,7 @@ def prefetch_weights(writer: KernelWriter, gemm: Gemm, blocks: Size, setting: Se
 
 def has_room(tile: Tile) -> bool:
     """Whether a thread has registers to spare, during the sum, for what the epilogue will add to it."""
-    return tile.m // tile.subtiles * tile.n <= _MOST_RESULTS_PER_THREAD * 32 * tile.warps
+    return tile.m // tile.subtiles * tile.columns <= _MOST_RESULTS_PER_THREAD * 32 * tile.warps
 
 
 def _plain_loads(stores: Sequence[Store]) -> list[Load]:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from stoker.ir import sizes
 from stoker.ir.sizes import Size, Symbol
 from stoker.loops.buffers import Buffer
-from stoker.loops.nests import count_of
-from stoker.loops.scalars import Apply, Load, extent_of
+from stoker.loops.nests import count_of, gates_of
+from stoker.loops.scalars import Apply, Gate, Load, extent_of
 from stoker.targets.cuda import blocks
 from stoker.targets.cuda.gemm.operands import Gemm, GemmOperand
 from stoker.targets.cuda.gemm.tiles import Part, Tile
@@ -63,7 +63,7 @@ def step_count(gemm: Gemm, tile: Tile) -> Size:
 
 
 def partial_sums(gemm: Gemm, tile: Tile) -> Buffer:
-    shape = (sizes.product(tile_counts(gemm, tile)), tile.split_k, tile.m, tile.n)
+    shape = (sizes.product(tile_counts(gemm, tile)), tile.split_k, tile.m, tile.columns)
     return Buffer(gemm.arithmetic.accumulator, shape, name="partial sums")
 
 
@@ -73,9 +73,12 @@ class Results(NamedTuple):
     part: Part
     scope: Scope
     axes: frozenset[Symbol]
+    gates: Sequence[Gate]
 
-    def given(self, total: str) -> Scope:
-        self.scope.accumulator = Term(total, self.axes)
+    def given(self, totals: Mapping[Part, str]) -> Scope:
+        self.scope.accumulator = Term(totals[self.part], self.axes)
+        for gate in self.gates:
+            self.scope.give(gate, Term(totals[self.part._replace(gate=gate.number)], self.axes))
         return self.scope
 
 
@@ -111,12 +114,12 @@ class TileCoordinates:
 
     def on_columns(self, scope: Scope, part: Part, lanes: Lanes = lanes) -> Scope:
         positions = f"{self.first_column} + {part.start} + {lanes(scope, part.length, 1)}"
-        return along(scope, self.gemm.n, positions, self.tile.n)
+        return along(scope.where({self.gemm.gate: part.gate}), self.gemm.n, positions, self.tile.n)
 
     def results(self, part: Part, lanes: Lanes = lanes, subtile: int = 0) -> Results:
         """Of the blocks that share a sum, each finishes some of the rows."""
         scope, axes = self.on_rows(self.scope, self._share(lanes, subtile))
-        return Results(part, self.on_columns(scope, part, lanes), axes | {self.gemm.n})
+        return Results(part, self.on_columns(scope, part, lanes), axes | {self.gemm.n}, gates_of(self.gemm.stores))
 
     def _share(self, lanes: Lanes, subtile: int = 0) -> str:
         count = self.tile.m // (self.tile.split_k * self.tile.subtiles)
@@ -143,7 +146,7 @@ class TileCoordinates:
         return f"[{image}, {', '.join(moved)}, {scope.size(channel)}]"
 
     def b_corner(self, part: Part, first_k: str) -> str:
-        return f"[{self.first_column} + {part.start}, {first_k}]"
+        return f"[{self.first_column} + {part.gate * self.gemm.n_extent + part.start}, {first_k}]"
 
     def result_corner(self, part: Part, subtile: int = 0) -> str:
         return f"[{self._subtile_corner(subtile)}, {self.first_column} + {part.start}]"
@@ -166,5 +169,5 @@ class TileCoordinates:
 
     def _slots(self, partial: Buffer, split: str, rows: str, part: Part, lanes: Lanes) -> str:
         row = f"((tl.program_id(0) - {self.split} + {split}) * {self.tile.m} + {rows})"
-        column = f"{part.start} + {lanes(self.scope, part.length, 1)}"
-        return f"{self.scope.parameters.pointer(partial)} + ({row} * {self.tile.n} + {column})"
+        column = f"{part.gate * self.tile.n + part.start} + {lanes(self.scope, part.length, 1)}"
+        return f"{self.scope.parameters.pointer(partial)} + ({row} * {self.tile.columns} + {column})"

@@ -87,7 +87,9 @@ def _shapes(space: _Space) -> Iterator[Tile]:
         depths = depths[:2]
     elif work.k * work.itemsize % _LINE_BYTES == 0:
         depths = [depth for depth in depths if depth * work.itemsize >= _LINE_BYTES]
-    for rows, columns in itertools.product(_up_to(_ROWS, space.most_rows), _up_to(_COLUMNS, work.n)):
+    for rows, columns in itertools.product(
+        _up_to(_ROWS, space.most_rows), _up_to(_COLUMNS, max(work.n, _COLUMNS[0] * work.gates))
+    ):
         if work.on_tensor_cores or (rows * columns <= 128 * 64 and columns.bit_count() == 1):
             for depth, warps in itertools.product(depths, (4, 8) if rows >= 128 else (4,)):
                 yield Tile(rows, columns, depth, warps, 1)
@@ -104,7 +106,7 @@ def _best_box(extents: tuple[int, ...], rows: int) -> tuple[int, ...]:
 def _computing_tiles(space: _Space) -> Iterator[Tile]:
     """For an A that is computed. In other tiles, Triton has several warps compute the same elements."""
     work = space.work
-    columns = _up_to(_COLUMNS, work.n)[-1]
+    columns = _up_to(_COLUMNS, max(work.n, _COLUMNS[0] * work.gates))[-1]
     if columns <= _WIDEST_FUSED:
         yield from (Tile(rows, columns, 32, 4, 1) for rows in (64, 128))
     for depth in (64, 128):
@@ -129,7 +131,7 @@ def _tiles(space: _Space) -> Iterator[Tile]:
 def _cooperative_tiles(space: _Space) -> Iterator[Tile]:
     """Three consumers make a height that is no power of two, whose tiles may fill the multiprocessors more evenly."""
     work = space.work
-    for subtiles, columns in itertools.product((2, 3), _up_to(_COLUMNS, work.n)[2:]):
+    for subtiles, columns in itertools.product((2, 3), _up_to(_COLUMNS, max(work.n, _COLUMNS[0] * work.gates))[2:]):
         shape = Tile(64 * subtiles, columns, _LINE_BYTES // work.itemsize, 4, 1, tma=True, subtiles=subtiles)
         count = cost_model.tile_count(work, shape)
         if shape.m * columns <= 192 * 192 and 2 * count > space.gpu.multiprocessors:
@@ -170,6 +172,7 @@ def _specialized(shape: Tile, blocks: int, steps: int, space: _Space) -> Iterato
 def _ranked(space: _Space) -> list[tuple[float, Tile]]:
     """Best first. Of tiles that differ only in details, just one is kept, so that those timed are unlike."""
     tiles = filter(space.fits, _computing_tiles(space) if space.computes_a else _tiles(space))
+    tiles = filter(lambda tile: tile.n % (_COLUMNS[0] * space.work.gates) == 0, tiles)
     timed = sorted(
         ((cost_model.seconds(space.work, tile, space.gpu), tile) for tile in tiles), key=lambda pair: pair[0]
     )
@@ -188,7 +191,8 @@ def _ranked(space: _Space) -> list[tuple[float, Tile]]:
 
 def ranked_tiles(gemm: Gemm, setting: Setting) -> list[tuple[float, Tile]]:
     space = _space_of(gemm, setting)
-    ranked, work = _ranked(space), space.work
+    work = space.work
+    ranked = [(cost, replace(tile, n=tile.n // work.gates, gates=work.gates)) for cost, tile in _ranked(space)]
     is_large = work.batch * work.m * work.n * work.k >= _WORTH_TUNING
     # Any limit on the workspace leaves one.
     unsplit = [pair for pair in ranked if pair[1].split_k == 1]
@@ -226,5 +230,5 @@ def gemm_candidates(gemm: Gemm, setting: Setting) -> Iterator[Candidate]:
 
 def any_size(gemm: Gemm, setting: Setting) -> Candidate:
     columns = _up_to((16, 32, 64), setting.hint(gemm.n_extent))[-1]
-    tile = Tile(64 if setting.hint(count_of(gemm.m)) > 32 else 32, columns, 32, 4, 2)
+    tile = Tile(64 if setting.hint(count_of(gemm.m)) > 32 else 32, columns, 32, 4, 2, gates=gemm.gates)
     return last_resort(gemm.kind, functools.partial(multistage_launches, gemm, tile, setting, None))

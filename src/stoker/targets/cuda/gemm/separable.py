@@ -34,12 +34,14 @@ def _is_pointwise(region: Region) -> bool:
 
 def _feeds(first: Region, second: Region) -> bool:
     """Whether each result of the first is the second's input at that index, and the second reads it in no other way."""
-    x, index = second.operands[0], axes_over(first.shape)[1]
+    x, index = second.operands[0], axes_over(first.epilogue_shape)[1]
     stores, buffer = first.epilogue(index), first.result.buffer
     if x.is_constant or x.shape != first.shape or x.placement.buffer is not buffer or x.dtype != buffer.dtype:
         return False
     others = [operand.placement.buffer for operand in second.operands[1:] if not operand.is_constant]
-    others += [part.buffer for part in parts_of(second.epilogue(axes_over(second.shape)[1])) if isinstance(part, Load)]
+    others += [
+        part.buffer for part in parts_of(second.epilogue(axes_over(second.epilogue_shape)[1])) if isinstance(part, Load)
+    ]
     is_plain = len(stores) == 1 and stores[0].mask == 1 and stores[0].offset == x.placement.at(index)
     return is_plain and buffer not in others and not any(isinstance(part, Checked) for part in parts_of(stores))
 

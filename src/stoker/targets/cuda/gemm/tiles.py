@@ -35,6 +35,12 @@ class Tile:
     consumers: int = 0
     subtiles: int = 1
     persistent_blocks: int = 0
+    gates: int = 1
+
+    @property
+    def columns(self) -> int:
+        """Of B: `n` for each gate."""
+        return self.n * self.gates
 
     @property
     def subtile(self) -> tuple[int, ...]:
@@ -50,7 +56,7 @@ class Tile:
         m = f"({'x'.join(map(str, self.box))})" if self.box else self.m
         return "".join(
             [
-                f"{m}x{self.n}x{self.k} w{self.warps} s{self.stages}",
+                f"{m}x{self.columns}x{self.k} w{self.warps} s{self.stages}",
                 " tma" * self.tma,
                 " warp-specialized" * bool(self.consumers),
                 " ping-pong" * (self.ping_pong > 1),
@@ -64,9 +70,15 @@ class Tile:
 class Part(NamedTuple):
     start: int
     length: int
+    gate: int = 0
 
 
 def parts(count: int) -> list[Part]:
     """The powers of two that make up a number. Triton's blocks have no other lengths."""
     lengths = [1 << bit for bit in reversed(range(count.bit_length())) if count >> bit & 1]
     return [Part(sum(lengths[:place]), length) for place, length in enumerate(lengths)]
+
+
+def b_parts(tile: Tile) -> list[Part]:
+    """Each has an accumulator of its own. A part's gates stand together."""
+    return [part._replace(gate=gate) for part in parts(tile.n) for gate in range(tile.gates)]

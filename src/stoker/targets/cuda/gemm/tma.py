@@ -99,7 +99,7 @@ def _a_tensor(gemm: Gemm, *, boxed: bool) -> TmaTensor | None:
 
 
 def _b_tensor(gemm: Gemm) -> TmaTensor | None:
-    return tensor_of(gemm.b.element, [[gemm.n], [gemm.b.k]])
+    return tensor_of(gemm.b.element, [[gemm.gate, gemm.n], [gemm.b.k]])
 
 
 def can_use_tma(gemm: Gemm, *, boxed: bool) -> bool:

@@ -13,7 +13,7 @@ from stoker.loops.kernels import Guard, Launch
 from stoker.targets.cuda.gemm import pdl, tma
 from stoker.targets.cuda.gemm.operands import Gemm
 from stoker.targets.cuda.gemm.scheduler import Lanes, Results, TileCoordinates, partial_sums, step_count, tile_counts
-from stoker.targets.cuda.gemm.tiles import Part, Tile, parts
+from stoker.targets.cuda.gemm.tiles import Part, Tile, b_parts, parts
 from stoker.targets.cuda.operations import type_name
 from stoker.targets.cuda.scope import Scope
 from stoker.targets.cuda.setting import SUPPORT, Setting
@@ -53,7 +53,7 @@ class _Kernel:
         self._result = tma.result_tensor(gemm, boxed=boxed) if tile.split_k == 1 else None
         self._residual = tma.residual(gemm, boxed=boxed) if self._result else None
         self._left = tma.a_descriptor(gemm, tile, parameters)
-        self._rights = [tma.b_descriptor(gemm, tile, part, parameters) for part in self._parts]
+        self._rights = [tma.b_descriptor(gemm, tile, part, parameters) for part in b_parts(tile)]
 
     def launch(self) -> Launch:
         tile, writer = self._tile, self._writer
@@ -105,12 +105,12 @@ class _Kernel:
     def _write_producer(self, scope: Scope) -> None:
         gemm, tile = self._gemm, self._tile
         scope.block.line("left, rights, full, empty = ring")
-        count = (tile.m + tile.n) * tile.k * gemm.arithmetic.itemsize
+        count = (tile.m + tile.columns) * tile.k * gemm.arithmetic.itemsize
 
         def copy_right(coords: TileCoordinates, loop: Scope, slot: str, condition: str) -> None:
             first = coords.first_k(loop, "step")
             loop.block.line(f"expect(full.index({slot}), {count}, {condition})")
-            for number, (part, source) in enumerate(zip(self._parts, self._rights, strict=True)):
+            for number, (part, source) in enumerate(zip(b_parts(tile), self._rights, strict=True)):
                 target = f"full.index({slot}), rights[{number}].index({slot})"
                 loop.block.line(f"tma_load({source}, {coords.b_corner(part, first)}, {target}, {condition})")
 
@@ -160,8 +160,8 @@ class _Kernel:
             self._tma_store(coords, results, totals, consumer, own)
             outer.block.line("await_tma_stores()")
         else:
-            for each, total in zip(results, totals, strict=True):
-                each.given(total).store_all(gemm.stores)
+            for each in results:
+                each.given(totals).store_all(gemm.stores)
 
     def _result_lanes(self, part: Part) -> Lanes:
         tile = self._tile
@@ -179,10 +179,10 @@ class _Kernel:
             corner = coords.result_corner(part, consumer % tile.subtiles)
             line(f"tma_load({self._descriptor(tensor, part)}, {corner}, {target})")
 
-    def _sums(self, coords: TileCoordinates, turn: str, consumer: int) -> list[str]:
+    def _sums(self, coords: TileCoordinates, turn: str, consumer: int) -> dict[Part, str]:
         tile, scope, dtype = self._tile, coords.scope, type_name(self._gemm.arithmetic.accumulator)
         rows, subtile = tile.m // tile.subtiles, consumer % tile.subtiles
-        starts = (f"zero_accumulator({rows}, {part.length}, {dtype}, {self._layout(part)})" for part in self._parts)
+        starts = (f"zero_accumulator({rows}, {part.length}, {dtype}, {self._layout(part)})" for part in b_parts(tile))
         totals = [scope.block.variable(start) for start in starts]
         listed = "".join(f"{total}, " for total in totals)
         loop = scope.nested(f"for step in range({self._steps}):")
@@ -203,31 +203,31 @@ class _Kernel:
         scope.block.line(f"{', '.join(finished)}, = await_wgmma(({listed}), 0)")
         if tile.persistent_blocks:
             scope.block.line(f"release(empty.index(({turn} * {self._steps} + {self._steps - 1}) % {tile.stages}))")
-        return finished
+        return dict(zip(b_parts(tile), finished, strict=True))
 
-    def _meet(self, coords: TileCoordinates, results: list[Results], totals: list[str]) -> None:
+    def _meet(self, coords: TileCoordinates, results: list[Results], totals: dict[Part, str]) -> None:
         partial = partial_sums(self._gemm, self._tile)
-        for part, total in zip(self._parts, totals, strict=True):
+        for part, total in totals.items():
             coords.leave(partial, part, total, _lanes_in(self._layout(part)))
         coords.scope.block.line("cluster_arrive()")
         coords.scope.block.line("cluster_wait()")
-        gathered = [coords.gather(partial, part, self._result_lanes(part)) for part in self._parts]
-        for each, total in zip(results, gathered, strict=True):
-            each.given(total).store_all(self._gemm.stores)
+        gathered = {part: coords.gather(partial, part, self._result_lanes(part)) for part in totals}
+        for each in results:
+            each.given(gathered).store_all(self._gemm.stores)
 
     def _tma_store(
-        self, coords: TileCoordinates, results: list[Results], totals: list[str], consumer: int, own: str
+        self, coords: TileCoordinates, results: list[Results], totals: dict[Part, str], consumer: int, own: str
     ) -> None:
         assert self._result
         line, stored, subtile = coords.scope.block.line, self._gemm.stores[0].value, consumer % self._tile.subtiles
         line(f"wait(loaded.index({consumer}), {own})" if self._residual else "await_tma_stores()")
-        for number, (each, total) in enumerate(zip(results, totals, strict=True)):
-            scope, memory = each.given(total), f"outputs[{number}].index({consumer})"
+        for number, each in enumerate(results):
+            scope, memory = each.given(totals), f"outputs[{number}].index({consumer})"
             if self._residual:
                 residual = scope.block.variable(
                     f"residuals[{number}].index({consumer}).load({self._layout(each.part)})"
                 )
                 scope.give(self._residual[0], Term(residual, each.axes))
-            value = f"tl.broadcast({scope.scalar(stored)}, {total})[0]"
+            value = f"tl.broadcast({scope.scalar(stored)}, {totals[each.part]})[0]"
             target = f"{self._descriptor(self._result, each.part)}, {coords.result_corner(each.part, subtile)}"
             line(f"tma_store({target}, {memory}, {value})")

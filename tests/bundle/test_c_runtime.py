@@ -102,7 +102,7 @@ def test_its_abi_header_is_up_to_date():
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_profiles_and_room_are_checked_and_a_failed_run_is_spoiled(device):
+def test_profiles_and_room_are_checked_and_a_failed_run_is_poisoned(device):
     engine, rows = CMachine(device).engine(models.lookup(), [{"ids": [[1], [2], [4]]}]), np.zeros((2, 4), np.float32)
     with pytest.raises(CFailure, match="axis 0 of input 'ids' is 5, and optimization profile 0 allows 1 to 4"):
         engine.run({"ids": [0] * 5})

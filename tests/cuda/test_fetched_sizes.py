@@ -79,7 +79,7 @@ def test_the_host_waits_for_a_size_whose_bound_would_take_much_memory(monkeypatc
     assert not bound.context.has_shapes_on_gpu
 
 
-def test_a_fault_spoils_as_much_as_was_written_and_is_raised_with_the_shape():
+def test_a_fault_poisons_as_much_as_was_written_and_is_raised_with_the_shape():
     text = """(float[8] x, int64[8] ids) => (y) {
         positive = Greater(x, zero)  some = Compress(ids, positive)  y = Gather(x, some) }"""
     bound = Bound(build(parse(text, zero=np.float32(0)), device="cuda"))

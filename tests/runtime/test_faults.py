@@ -101,7 +101,7 @@ def test_a_lost_context_is_reported_by_every_call():
             engine.run(CASES["layers"])
 
 
-def test_a_fault_in_a_context_spoils_the_outputs_and_is_reported_once(machine):
+def test_a_fault_in_a_context_poisons_the_outputs_and_is_reported_once(machine):
     context = machine.engine(models.lookup(2)).create_context()
     ids, rows = np.array([1, 100]), np.zeros((2, 4), np.float32)
     context.set_address("ids", ids.ctypes.data)

@@ -94,7 +94,7 @@ def test_an_input_given_as_the_output_is_refused_and_kept(engine):
     np.testing.assert_array_equal(x, X)
 
 
-def test_a_failed_run_spoils_the_buffers(machine):
+def test_a_failed_run_poisons_the_buffers(machine):
     buffer = np.zeros((2, 4), np.float32)
     with pytest.raises(RunError):
         machine.engine(models.lookup()).run({"ids": [0, 500]}, {"y0": buffer})

@@ -40,7 +40,7 @@ def is_right(rows, ids):
 
 
 @pytest.mark.parametrize("legacy_stream", [False, True])
-def test_a_late_fault_spoils_the_outputs_and_the_next_call_reports_it(engine, legacy_stream):
+def test_a_late_fault_poisons_the_outputs_and_the_next_call_reports_it(engine, legacy_stream):
     context = engine.create_context()
     with context.program.gpu as gpu:
         tensors, stream = bound(context, gpu), 0 if legacy_stream else gpu.create_stream()

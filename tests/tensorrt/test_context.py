@@ -128,7 +128,7 @@ def test_an_output_whose_rank_varies():
 
 
 @pytest.mark.usefixtures("on_each_device")
-def test_a_failed_run_returns_false_logs_and_spoils_the_outputs():
+def test_a_failed_run_returns_false_logs_and_poisons_the_outputs():
     engine, logger = engine_for(LOOKUP, table=np.arange(4, dtype=np.float32))
     context = engine.create_execution_context()
     at, y, z = Buffer([3, 0, 1]), Buffer(np.zeros(3, np.float32)), Buffer(np.zeros(3, np.int32))

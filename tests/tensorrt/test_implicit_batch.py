@@ -152,7 +152,7 @@ def test_a_stock_plugin_takes_the_boxes_of_one_picture(bench, network):
     bench.check_rows()
 
 
-def test_too_many_rows_fail_and_spoil_the_outputs(bench, network):
+def test_too_many_rows_fail_and_poison_the_outputs(bench, network):
     bench.expect(network.add_unary(bench.rows(X), trt.UnaryOperation.NEG), lambda n: -X[n])
     context = bench.check_rows()
     engine = context.engine

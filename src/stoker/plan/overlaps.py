@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from stoker.loops.buffers import Buffer, Storage
 from stoker.loops.steps import Reuse
 from stoker.native import Module
+from stoker.plan.commands import Operand
 from stoker.plan.emitting import Emitter
 from stoker.plan.routines import Routine
 from stoker.runtime.signature import overlap_message
@@ -33,8 +34,10 @@ def write_overlap_check(module: Module) -> None:
     r.succeed()
 
 
-def check_overlaps(run: Emitter, records: Mapping[Buffer, int], reuses: Mapping[Buffer, Reuse]) -> None:
-    """`records` has the inputs, and then the outputs whose size is known before the run."""
+def check_overlaps(
+    run: Emitter, records: Mapping[Buffer, int], reuses: Mapping[Buffer, Reuse], counts: Mapping[Buffer, Operand]
+) -> None:
+    """`records` has the inputs, and then the outputs. `counts` gives the bytes that each is known to have."""
     numbers = {buffer: number for number, buffer in enumerate(records)}
     inputs = {buffer.name: buffer for buffer in records if buffer.storage is Storage.INPUT}
     words: list[int] = []
@@ -43,8 +46,12 @@ def check_overlaps(run: Emitter, records: Mapping[Buffer, int], reuses: Mapping[
         # An output with an input's name is that input, passed through.
         partner = reuse.source if reuse else inputs.get(buffer.name)
         if buffer.storage is Storage.OUTPUT:
-            text = overlap_message(buffer.name, reuse and reuse.source.name, reuse is not None and reuse.condition != 1)
+            text = (
+                overlap_message(buffer.name, reuse.source.name, reuse.condition != 1)
+                if reuse
+                else overlap_message(buffer.name)
+            )
             message = run.ledger.message(text, blames_input=True)
         condition = run.size(reuse.condition if reuse else 1)
-        words += record, *run.byte_count(buffer.nbytes), *condition, numbers[partner] if partner else -1, message
+        words += record, *counts[buffer], *condition, numbers[partner] if partner else -1, message
     run.check(_CHECK, run.ledger.module.data(struct.pack(f"<{len(words)}q", *words)), len(records))

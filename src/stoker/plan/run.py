@@ -68,7 +68,7 @@ class Run(StepWriter):
         reuses = (step for step in program.steps if isinstance(step, Reuse))
         self.reuses = {step.target: step for step in reuses if step.target not in self._late_outputs}
 
-    def write(self, kernels: KernelTable, compiled: Compiled, spoiling: Sequence[Launch]) -> None:
+    def write(self, kernels: KernelTable, compiled: Compiled, poisoning: Sequence[Launch]) -> None:
         program, shapes = self._program, self._shapes
         self._launcher = Launcher(self, kernels, compiled, self.memory.addresses, self.size)
         steps = [step for step in program.steps if id(step) not in shapes.checks and step not in shapes.reads]
@@ -97,7 +97,7 @@ class Run(StepWriter):
                 self._deliver(output)
         with self._unless_part(Part.WHOLE, Part.SHAPES):
             delivered = self.memory.addresses | {output: Operand(self._records[output]) for output in program.outputs}
-            for launch in spoiling:
+            for launch in poisoning:
                 Launcher(self, kernels, compiled, delivered, self.size).launch(launch, guard=Word.UNATTENDED)
             if repetition:
                 repetition.note()
@@ -124,8 +124,11 @@ class Run(StepWriter):
                     self.flush()
 
     def _compare_addresses(self) -> None:
-        records = {buffer: record for buffer, record in self._records.items() if buffer not in self._late_outputs}
-        check_overlaps(self, records, self.reuses)
+        records = self._records
+        counts = {buffer: self.byte_count(buffer.nbytes) for buffer in records if buffer not in self._late_outputs}
+        # Of one that the data sizes only the start is known, and only if kernels write at the caller's address.
+        start = self.keep(self.f.select(self.state[Word.PART] == Part.KERNELS, 1, 0))
+        check_overlaps(self, records, self.reuses, counts | dict.fromkeys(self._late_outputs, start))
         for reuse in self.reuses.values():
             self._is_reused[reuse] = symbol = Symbol("reused", 0, 1)
             is_same = self.state[records[reuse.source]] == self.state[records[reuse.target]]

@@ -104,9 +104,9 @@ def _write_target(build: TargetBuild, store: WeightStore) -> tuple[tables.Target
     gpu = target.device == "cuda"
     launches = list(launches_of(program.steps))
     may_fault = any(isinstance(argument, Fault) for launch in launches for argument in launch.arguments)
-    spoiling = fetched.launches(target.poison(program.outputs) if may_fault else ())
-    assert spoiling is not None
-    for_layers = list(dict.fromkeys(launch.kernel for launch in (*launches, *spoiling)))
+    poisoning = fetched.launches(target.poison(program.outputs) if may_fault else ())
+    assert poisoning is not None
+    for_layers = list(dict.fromkeys(launch.kernel for launch in (*launches, *poisoning)))
     for_weights = list(dict.fromkeys(launch.kernel for each in program.preparations for launch in each.launches))
     compiled = target.compile(for_layers if gpu else list(dict.fromkeys(for_layers + for_weights)))
     host_compiled = build.host.compile(for_weights) if gpu else compiled
@@ -118,7 +118,7 @@ def _write_target(build: TargetBuild, store: WeightStore) -> tuple[tables.Target
     shapes = Shapes(ledger, program, records)
     branches = find_branches(program.steps, program.hints, target.room_beside if build.has_branches else 0)
     run = Run(shapes, program, records, weights, fetched, branches, gpu)
-    run.write(kernels, compiled, spoiling)
+    run.write(kernels, compiled, poisoning)
     shapes.finish()
 
     flags = dict.fromkeys((read.buffer for read in shapes.reads), abi.ON_HOST | abi.DECIDES_SHAPES)

@@ -58,7 +58,7 @@ class Word(IntEnum):
     TIMEOUT = 17  # In nanoseconds; 0 for none.
     CANCEL = 18
     STEPPING = 19
-    UNATTENDED = 20  # Nobody waits for the GPU, so it must spoil the outputs of a faulty run by itself.
+    UNATTENDED = 20  # Nobody waits for the GPU, so it must poison the outputs of a faulty run by itself.
 
     # A request to the service. The plan clears `REPLY`, and the service sets it to 1 on success.
     REQUEST = 21

@@ -219,11 +219,11 @@ class Context:
         allocator: Optional[Allocator] = None,
         observer: Optional[Callable[[Pause], None]] = None,
     ) -> None:
-        """Runs on the CPU, or queues the run on a CUDA stream. If it raises, the outputs have been spoiled.
+        """Runs on the CPU, or queues the run on a CUDA stream. If it raises, the outputs have been poisoned.
 
         `allocator` is asked for each output whose shape depends on the data, and `observer` is called after each layer.
         With neither, such an output goes to its address, and where it can the run leaves its size for `shape` to fetch.
-        A fault that the GPU finds later spoils the outputs too, and is raised by the next `enqueue` or `synchronize`.
+        A fault that the GPU finds later poisons the outputs too, and is raised by the next `enqueue` or `synchronize`.
         """
         if not self._lock.acquire(False):
             raise _busy()
@@ -241,7 +241,7 @@ class Context:
             else:
                 self.launch(timeout, allocator, observer)
         except BaseException as error:
-            self.spoil_outputs(stream, keeps_inputs=isinstance(error, InputError))
+            self.poison_outputs(stream, keeps_inputs=isinstance(error, InputError))
             raise
         finally:
             self._lock.release()
@@ -290,14 +290,14 @@ class Context:
             with self.program.gpu as gpu:
                 gpu.synchronize(stream)
             if self.state.status[0]:
-                self.spoil_outputs(stream, keeps_inputs=False)
+                self.poison_outputs(stream, keeps_inputs=False)
                 raise self.state.take_fault()
 
     def cancel(self) -> None:
         """From any thread, stops the run in progress at the next turn of a Loop."""
         self.state.words[_CANCEL] = 1
 
-    def spoil_outputs(self, stream: int = 0, keeps_inputs: bool = True) -> None:
+    def poison_outputs(self, stream: int = 0, keeps_inputs: bool = True) -> None:
         """Fills with NaN, or the integer furthest from zero, each output whose address and size are known.
 
         A run that was refused has changed nothing, so it leaves an output that lies in an input's memory.
@@ -316,7 +316,7 @@ class Context:
                 if any(overlap(tensor.address, tensor.nbytes, *span) for span in kept):
                     continue
                 if tensor.address and self._numbers[program.tensors[number].name] == number:
-                    tensor.spoil(stream)
+                    tensor.poison(stream)
 
 
 def _busy() -> StokerError:

@@ -14,7 +14,7 @@ from .host import address_of, byte_count, memory_limit, out_of_memory
 from .program import Program
 from .signature import check_names, describe, overlap_message, unknown_name
 from .state import State
-from .tables import Shape, spoiled_value
+from .tables import Shape, poison_value
 from .tensors import RawTensor, overlap
 from .transfers import LEAST_BYTES, ResultMemory, Transfers
 
@@ -234,10 +234,10 @@ class Session:
             self._context.state.status[0] = 0
         for buffer in buffers.values():
             if isinstance(buffer, np.ndarray):
-                buffer[...] = spoiled_value(buffer.dtype)
+                buffer[...] = poison_value(buffer.dtype)
             else:
                 with contextlib.suppress(DeviceError):
-                    buffer.spoil(self._stream)
+                    buffer.poison(self._stream)
 
     def working_bytes(self, shapes: Mapping[str, Shape]) -> int:
         self._shapes = None

@@ -20,7 +20,7 @@ def unknown_name(name: object, kind: str, tensors: Iterable[TensorInfo]) -> Inpu
     )
 
 
-def overlap_message(output: str, partner: Optional[str], is_conditional: bool = False) -> str:
+def overlap_message(output: str, partner: Optional[str] = None, is_conditional: bool = False) -> str:
     text = f"the buffer for output '{output}' shares memory with an input or another output."
     if partner is None:
         return text + " Give it memory of its own."

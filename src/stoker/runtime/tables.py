@@ -103,7 +103,7 @@ def dtype_named(name: str) -> np.dtype:
     return np.dtype(scalar)
 
 
-def spoiled_value(dtype: np.dtype) -> np.ndarray:
+def poison_value(dtype: np.dtype) -> np.ndarray:
     """What fills the outputs of a failed run: NaN, or the integer furthest from zero, or else zero."""
     if dtype.kind in "iu":
         limits = np.iinfo(dtype)
@@ -153,7 +153,7 @@ class _Cursor:
 def encode_directory(directory: Directory) -> bytes:
     def tensor(info: TensorInfo) -> Tuple[Any, ...]:
         axes = [(UNKNOWN, size) if isinstance(size, str) else (size, "") for size in info.shape]
-        return info.name, info.dtype.name, spoiled_value(info.dtype).tobytes(), axes
+        return info.name, info.dtype.name, poison_value(info.dtype).tobytes(), axes
 
     numbers = {info.name: number for number, info in enumerate(directory.inputs)}
     profiles = [
@@ -172,7 +172,7 @@ def decode_directory(data: bytes) -> Directory:
         return name if size < 0 else size
 
     def tensor() -> TensorInfo:
-        name, dtype, _spoiled = text(), text(), blob()
+        name, dtype, _poison = text(), text(), blob()
         return TensorInfo(name, dtype_named(dtype), many(axis))
 
     def bounds() -> Tuple[str, Tuple[Shape, Shape, Shape]]:

@@ -1,4 +1,4 @@
-"""Tensors at raw addresses, on the host or a GPU: reading, writing and spoiling them."""
+"""Tensors at raw addresses, on the host or a GPU: reading, writing and poisoning them."""
 
 from typing import Any, Mapping, NamedTuple, Optional, Sequence
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from .cuda import Gpu
 from .host import address_of, array_at, byte_count
-from .tables import Shape, dtype_named, spoiled_value
+from .tables import Shape, dtype_named, poison_value
 
 
 class RawTensor(NamedTuple):
@@ -51,8 +51,8 @@ class RawTensor(NamedTuple):
         self.gpu.upload(self.address, address_of(array), array.nbytes, stream)
         self.gpu.synchronize(stream)
 
-    def spoil(self, stream: int = 0) -> None:
-        self.write(spoiled_value(self.dtype), stream)
+    def poison(self, stream: int = 0) -> None:
+        self.write(poison_value(self.dtype), stream)
 
 
 def overlap(start: int, count: int, other_start: int, other_count: int) -> bool:

@@ -43,11 +43,11 @@ static int read_tensors(stoker_engine *engine, cursor *table, int are_inputs) {
         entry->record = entry == grown ? (int64_t)WORD_TENSORS : entry[-1].record + 2 + entry[-1].info.rank;
         entry->info.name = next_blob(table).data;
         entry->info.type = next_blob(table).data;
-        entry->spoiled = next_blob(table);
-        entry->info.element_bytes = entry->spoiled.size;
+        entry->poison = next_blob(table);
+        entry->info.element_bytes = entry->poison.size;
         entry->info.is_input = are_inputs;
         int64_t rank = next_count(table, 24);
-        if (rank > STOKER_MAX_RANK || !entry->spoiled.size) return damaged(&engine->file, "a tensor is not valid");
+        if (rank > STOKER_MAX_RANK || !entry->poison.size) return damaged(&engine->file, "a tensor is not valid");
         for (; entry->info.rank < rank; entry->info.rank++, next_blob(table))
             entry->info.shape[entry->info.rank] = entry->info.usual_shape[entry->info.rank] = next_integer(table);
         engine->input_count += are_inputs;
@@ -432,12 +432,12 @@ static int lies_in_an_input(stoker_context *context, int64_t start, int64_t byte
 }
 
 /* Fills each output whose size is known, and keeps the error that led here. A refused run leaves the inputs whole. */
-static int spoil_outputs(stoker_context *context, void *stream) {
+static int poison_outputs(stoker_context *context, void *stream) {
     char error[MESSAGE_BYTES];
     memcpy(error, last_error, sizeof error);
     for (int tensor = context->engine->input_count; tensor < context->engine->tensor_count; tensor++) {
         const binding *bound = &context->bindings[tensor];
-        blob element = context->engine->tensors[tensor].spoiled;
+        blob element = context->engine->tensors[tensor].poison;
         int64_t bytes = bytes_of(context, tensor), room = bound->given ? bound->capacity : bound->own[1];
         if (!context->has_started && bound->given && lies_in_an_input(context, bound->given, bytes)) continue;
         char *filled = bytes > 0 && bytes <= room ? (char *)malloc((size_t)bytes) : NULL;
@@ -478,12 +478,12 @@ static int launch(stoker_context *context, void *stream) {
 int stoker_enqueue(stoker_context *context, void *stream) {
     if (__atomic_exchange_n(&context->is_busy, 1, __ATOMIC_ACQUIRE))
         return fail("the context is in use by another thread. Give each thread a context of its own.");
-    int result = launch(context, stream) ? spoil_outputs(context, stream) : 0;
+    int result = launch(context, stream) ? poison_outputs(context, stream) : 0;
     __atomic_store_n(&context->is_busy, 0, __ATOMIC_RELEASE);
     return result;
 }
 
 int stoker_synchronize(stoker_context *context, void *stream) {
     if (await_stream(context->engine->device, stream)) return -1;
-    return take_fault(context, stream) ? spoil_outputs(context, stream) : 0;
+    return take_fault(context, stream) ? poison_outputs(context, stream) : 0;
 }

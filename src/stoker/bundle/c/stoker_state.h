@@ -4,7 +4,7 @@ typedef int64_t (*entry_point)(int64_t *words);
 
 typedef struct {
     stoker_tensor info;
-    blob spoiled; /* The element that fills the outputs of a failed run. */
+    blob poison; /* The element that fills the outputs of a failed run. */
     int64_t flags, record;
 } tensor_entry;
 

@@ -83,7 +83,7 @@ class IExecutionContext(Reporter):
             try:
                 if addresses:
                     self._bind(addresses)
-            finally:  # Whichever fails, what is spoiled must be this call's rows at this call's addresses.
+            finally:  # Whichever fails, what is poisoned must be this call's rows at this call's addresses.
                 if rows != execution.batch_size:
                     execution.set_batch_size(rows)
             if execution.is_steady:
@@ -95,7 +95,7 @@ class IExecutionContext(Reporter):
             if waits or self.debug_sync:
                 execution.context.synchronize(stream)
         except StokerError as error:
-            execution.spoil(stream)
+            execution.poison(stream)
             self._fail("executeV2" if waits else "enqueueV3", error)
             return False
         finally:
@@ -117,14 +117,14 @@ class IExecutionContext(Reporter):
                 if name not in self._shape_values:
                     execution.set_address(name, given.get(name, 0))
             except InputError as error:
-                errors.append(error)  # The outputs after it are still bound, so that they can be spoiled.
+                errors.append(error)  # The outputs after it are still bound, so that they can be poisoned.
         if errors:
             raise errors[0]
 
     def _refuse_second_thread(self, addresses: List[int], holder: List[int], stream: int, rows: int) -> bool:
         in_use = holder or [self._execution.address(binding) for binding in self._description.bindings]
         own = {name: address for name, address in self._by_name(addresses).items() if address not in in_use}
-        self._execution.spoil_elsewhere(own, stream, rows)
+        self._execution.poison_elsewhere(own, stream, rows)
         reason = "the context is in use by another thread. Give each thread a context of its own."
         self._fail("enqueueV3", RunError(reason))
         return False

@@ -77,7 +77,7 @@ class Execution:
             self._select()
 
     def set_batch_size(self, size: int) -> None:
-        """Sets the rows of an implicit batch. Too many are refused, and those that the engine has are then spoiled."""
+        """Sets the rows of an implicit batch. Too many are refused, and those that the engine has are then poisoned."""
         most = self.description.max_batch_size or 1
         self.batch_size, self.is_steady = min(max(size, 1), most), False
         for binding in self.description.bindings:
@@ -239,26 +239,26 @@ class Execution:
         self._allocated[name] = address
         return address
 
-    def spoil(self, stream: int) -> None:
+    def poison(self, stream: int) -> None:
         """Overwrites the outputs. Where a size is unknown, the last run's result goes, if it still lies there."""
         self.is_steady = False
         if (self.description.max_batch_size or 1) > 1:
             with contextlib.suppress(StokerError):
                 self.context.output_shapes()  # The batch size decides them, and may be new.
-        self.context.spoil_outputs(stream)
+        self.context.poison_outputs(stream)
         for name in self._outputs if self.context.has_shapes_on_gpu else ():
             with contextlib.suppress(StokerError):
                 self.shape(self.description.named(name))
         with contextlib.suppress(DeviceError), current(self.gpu):
             for name, tensor in self._written.items():
                 if tensor.address == self.context.address(name) and self.description.named(name).is_dynamic:
-                    tensor.spoil(stream)
+                    tensor.poison(stream)
 
-    def spoil_elsewhere(self, addresses: Dict[str, int], stream: int, batch_size: int) -> None:
+    def poison_elsewhere(self, addresses: Dict[str, int], stream: int, batch_size: int) -> None:
         """Overwrites outputs at addresses that this context was not given, if their size is fixed."""
         batch_size = min(max(batch_size, 1), self.description.max_batch_size or 1)
         with contextlib.suppress(DeviceError), current(self.gpu):
             for binding in map(self.description.named, self._outputs):
                 if addresses.get(binding.name) and not binding.is_dynamic:
                     shape = binding.to_engine(binding.shape, batch_size)
-                    RawTensor(addresses[binding.name], to_numpy_dtype(binding.dtype), shape, self.gpu).spoil(stream)
+                    RawTensor(addresses[binding.name], to_numpy_dtype(binding.dtype), shape, self.gpu).poison(stream)

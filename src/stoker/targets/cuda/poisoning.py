@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from stoker.loops.buffers import Buffer
 from stoker.loops.kernels import Launch
-from stoker.runtime.tables import spoiled_value
+from stoker.runtime.tables import poison_value
 from stoker.targets.cuda.gpus import GpuModel
 from stoker.targets.cuda.writer import KernelWriter
 
@@ -20,7 +20,7 @@ def poison_launch(outputs: Sequence[Buffer], gpu: GpuModel) -> Launch:
     block.line(f"faulty = tl.load({parameters.status()}, volatile=True) != 0")
     for output in outputs:
         element = f"tl.int{8 * output.dtype.itemsize}"
-        bits = int.from_bytes(spoiled_value(output.dtype).tobytes(), "little", signed=True)
+        bits = int.from_bytes(poison_value(output.dtype).tobytes(), "little", signed=True)
         start = f"{parameters.pointer(output)}.to(tl.pointer_type({element}))"
         count = block.value(f"faulty.to(tl.int64) * {parameters.size(output.count)}")
         fill = f"tl.full([{_BLOCK}], {bits}, {element})"

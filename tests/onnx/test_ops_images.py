@@ -40,6 +40,11 @@ def test_conv_transpose_keeps_an_infinity_to_the_outputs_that_read_it(taps, stri
     check("ConvTranspose", fed(x), floats(2, 3, taps, taps), strides=[stride] * 2, dilations=[dilation] * 2)
 
 
+def test_linear_resize_keeps_an_infinity_at_the_edge():
+    x = fed(np.float32([[[[1, 2, np.inf]]]]))
+    check("Resize", x, None, scales(1, 3), mode="linear", coordinate_transformation_mode="asymmetric")
+
+
 @pytest.mark.parametrize("padding", [{"auto_pad": "SAME_UPPER"}, {"auto_pad": "SAME_LOWER"}, {"output_shape": [18]}])
 def test_conv_transpose_finds_its_padding(padding):
     check("ConvTranspose", fed(floats(1, 2, 9), 2), floats(2, 3, 5), strides=[2], **padding)

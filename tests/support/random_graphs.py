@@ -271,7 +271,10 @@ def growing(g):
     x = g.pick(FLOAT, INT64)
     way = g.choose("Pad", "Pad", "Tile", "Expand", "Trilu")
     if way == "Pad":
-        g.add(way, x, [g.choose(0, 0, 1, 2) for _ in range(2 * x.rank)], mode=g.choose("constant", "edge", "wrap"))
+        amounts, mode = [g.choose(0, 0, 1, 2) for _ in range(2 * x.rank)], g.choose("constant", "edge", "wrap")
+        # onnxruntime 1.23 reads stray memory where it wraps further than an axis is long.
+        most = min(min(array.shape) for array in x.arrays) if mode == "wrap" else 2
+        g.add(way, x, np.minimum(amounts, most), mode=mode)
     elif way == "Tile":
         g.add(way, x, [g.choose(1, 1, 2, 3) for _ in range(x.rank)])
     elif way == "Expand":
@@ -370,7 +373,8 @@ def check_seed(seed, device="cpu"):
         for name, want in expected.items():
             # The floor is for results that are small only because large terms cancelled.
             tolerance = 1e-3 * max(np.abs(want).max(), 0.1) if want.dtype == FLOAT else 0
-            np.testing.assert_allclose(actual[name], want, rtol=0, atol=tolerance, err_msg=name, strict=True)
+            assert (actual[name].dtype, actual[name].shape) == (want.dtype, want.shape), name
+            np.testing.assert_allclose(actual[name], want, rtol=0, atol=tolerance, err_msg=name)
 
 
 def main(first, count, device="cpu"):

@@ -206,6 +206,9 @@ def _filtered(x: Value, axis: _Axis, method: _Method) -> Value:
     if method.exclude_outside or method.antialias:
         total = functions.reduce("add", weights, [1])
         weights = weights / functions.where(functions.equal(total, 0), 1, total)
+    elif method.mode == "linear":
+        # At an edge both taps are one element, and a weight of 0 would turn its infinity into NaN.
+        weights = functions.where((at < 0) | (at >= axis.old - 1), 0.5, weights)
     indices, weights = nearest_index(taps, axis.old), functions.cast(weights, x.dtype)
     if not isinstance(count, int) or count > _MOST_UNROLLED_TAPS:
         return reduce_away("add", shaping.take(x, indices, axis.number) * axis.placed(weights, x), axis.number + 1)

@@ -5,8 +5,8 @@
 The model takes the phase of a spectrum that is partly rounding noise: in its two real bins, and wherever the speech has
 no pitch. So no two runtimes give the same waveform, and spectrograms are compared instead. The references are
 onnxruntime's, with the real bins' phase as in the PyTorch model that was trained, and with seeded noise in the last
-bits of the transform's input. Stoker passes if it is no further from them than onnxruntime is.
-Without a voice file the style is seeded noise. Needs onnxruntime.
+bits of the transform's input. Stoker passes if it is no further from them than onnxruntime is, give or take the
+distance between onnxruntime's own two settings. Without a voice file the style is seeded noise. Needs onnxruntime.
 """
 
 from __future__ import annotations
@@ -86,7 +86,8 @@ def main() -> None:
         print(f"{name:26}" + "".join(f"{share:>13.1%}{decibels:6.2f} dB" for share, decibels in pairs))
     print("The references differ by {:.1%} and {:.2f} dB.".format(*distances(*references)))
     ours, *theirs = (decibels for _, decibels in found.values())
-    sys.exit(bool(ours > max(theirs)))
+    spread = distances(waves["onnxruntime, unoptimised"], waves["onnxruntime"])[1]
+    sys.exit(bool(ours > max(theirs) + spread))
 
 
 if __name__ == "__main__":

@@ -11,7 +11,8 @@ from stoker.runtime.engine_file import EngineFile
 from tests.cases import write_case
 from tests.support.boards import BOARDS, check_kernels
 from tests.support.command import command
-from tests.support.onnx_models import assert_same, floats, parse, reference
+from tests.support.emulated_gpu import emulate_gpu
+from tests.support.onnx_models import assert_matches, assert_same, floats, parse, reference
 
 MODEL = parse("(float[1,16,24,24] x) => (y) { c = Conv(x, w)  y = Softmax<axis=1>(c) }", w=floats(32, 16, 3, 3) / 12)
 
@@ -62,3 +63,18 @@ def test_the_environment_sets_the_target_of_a_tensorrt_script(monkeypatch):
 def test_an_unknown_target_lists_the_choices():
     with pytest.raises(stoker.OptionError, match=r"Did you mean 'jetson-orin'.*sm_80"):
         stoker.build(MODEL, target="jetson-orion")
+
+
+@pytest.mark.parametrize("target", ["jetson-orin-nano", "jetson-thor", "sm_60", "sm_103", "sm_121"])
+def test_boards_go_by_the_names_that_they_are_sold_under_and_new_gpus_use_tensor_cores(target, tmp_path):
+    pytest.importorskip("triton")
+    model = parse("(float[64,64] x) => (y) { t = Tanh(x)  y = MatMul(t, w) }", w=floats(64, 64))
+    stoker.build(model, target=target, device="cuda", precision="fp16", optimization_level=0, dump_kernels=tmp_path)
+    assert any("mma" in path.read_text() for path in tmp_path.glob("*.ptx")) == (target != "sm_60")
+
+
+def test_a_gpu_that_is_newer_than_any_known_runs_older_ptx(monkeypatch, caplog):
+    pytest.importorskip("triton")
+    emulate_gpu(monkeypatch, sm=130)
+    engine = assert_matches(parse("(float[8] x) => (y) { y = Tanh(x) }"), {"x": floats(8)}, device="cuda")
+    assert engine.header["targets"][0]["architecture"] == "sm_86" and "sm_130" in caplog.text

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib.util
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from stoker.compiler.options import BuildOptions, one_of
 from stoker.errors import OptionError
@@ -16,7 +16,7 @@ from stoker.runtime.errors import DeviceError
 from stoker.runtime.host import default_threads
 from stoker.targets.boards import BOARDS
 from stoker.targets.cpu.target import CpuTarget
-from stoker.targets.cuda.gpus import GPUS, GpuModel, describe_gpu
+from stoker.targets.cuda.gpus import GPUS, GpuModel, describe_gpu, with_nearest_ptx
 
 _BASELINES = {"x86_64": "x86-64", "aarch64": "aarch64"}
 _INSTALL_CUDA = "In Stoker's source folder run `pip install '.[cuda]'`, which brings Triton"
@@ -71,7 +71,10 @@ def _named(name: str, names: Sequence[str], options: BuildOptions) -> Iterator[P
         board = BOARDS[name]
         host = CpuTarget(MACHINES[board.cpu], options.threads or board.cores)
         if options.device != "cpu":
-            yield Processor(_gpu_target(GPUS[board.gpu], None, options), host, name)
+            own = replace(
+                GPUS[board.gpu], multiprocessors=board.multiprocessors, bytes_per_second=board.bytes_per_second
+            )
+            yield Processor(_gpu_target(own, None, options), host, name)
         if options.device != "cuda":
             yield Processor(host, host, name, is_fallback=options.device == "auto")
     elif name in MACHINES and options.device != "cuda":
@@ -91,8 +94,14 @@ def _has_triton() -> bool:
 def _gpu_target(model: GpuModel, gpu: cuda.Gpu | None, options: BuildOptions) -> Target:
     if not _has_triton():
         raise DeviceError(f"cannot build for the {model.name}: its kernel compiler is missing.\n  {_INSTALL_CUDA}.")
-    from stoker.targets.cuda.target import CudaTarget  # A build for a CPU never pays for importing this.
+    # A build for a CPU never pays for importing these.
+    from stoker.targets.cuda.target import CudaTarget
+    from stoker.targets.cuda.toolchain.compile import knows
 
+    if not knows(model):
+        own, model = model.architecture, with_nearest_ptx(model)
+        message = "The %s (%s) gets PTX for %s, which its driver compiles. A newer Triton or Stoker may be faster."
+        _log.warning(message, model.name, own, model.architecture)
     return CudaTarget(model, gpu, tf32=options.precision == "tf32")
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from stoker.dla.rules import HEADERS, INFERRED, LOGS, RULES, SAMPLES, Rule
 from stoker.errors import OptionError
+from stoker.targets.boards import BOARDS
 
 PRECISIONS = ("fp16", "int8")
 ELEMENT_BYTES = {"fp16": 2, "int8": 1}
@@ -83,15 +84,15 @@ _XAVIER_JETPACK_4 = replace(
 )
 
 _BOARDS = (_XAVIER, _XAVIER_JETPACK_4, _ORIN)
-_WITHOUT_DLA = ("jetson-nano", "jetson-orin-nano", "jetson-thor", "jetson-tx1", "jetson-tx2")
 
 
 def find_board(target: str, tensorrt: str | None = None) -> Board:
     """The board called `target`, with its newest TensorRT unless `tensorrt` names a release such as 7.1 or 7.1.3."""
-    releases = [board for board in _BOARDS if board.name == target]
+    releases = [board for board in _BOARDS if target in BOARDS and board.name == BOARDS[target].dla]
     if not releases:
-        problem = f"'{target}' has no DLA" if target in _WITHOUT_DLA else f"unknown target '{target}'"
-        raise OptionError(f"{problem}. Targets with a DLA: {', '.join(sorted({board.name for board in _BOARDS}))}.")
+        problem = f"'{target}' has no DLA" if target in BOARDS else f"unknown target '{target}'"
+        names = (name for name, board in BOARDS.items() if board.dla)
+        raise OptionError(f"{problem}. Targets with a DLA: {', '.join(names)}.")
     for board in releases:
         if tensorrt is None or f"{tensorrt}.".startswith(f"{board.tensorrt}."):
             return board

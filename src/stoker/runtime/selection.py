@@ -94,5 +94,5 @@ def _fitting_target(gpu: Optional[Gpu]) -> str:
     if host.machine() == "x86_64":
         processor = "x86-64-v3" if "avx2" in host.processor_features() else "x86-64"
         return f"sm_{gpu.sm}" if gpu else processor
-    boards = {53: "jetson-nano", 62: "jetson-tx2", 72: "jetson-xavier", 87: "jetson-orin"}
+    boards = {53: "jetson-nano", 62: "jetson-tx2", 72: "jetson-xavier", 87: "jetson-orin", 110: "jetson-thor"}
     return boards.get(gpu.sm, f"sm_{gpu.sm}") if gpu else host.machine()

@@ -7,23 +7,24 @@ from typing import Any
 
 from stoker import dla
 from stoker.onnx.definitions import node_name
+from stoker.targets.boards import BOARDS
 
 from .export import to_model
 from .profile import IOptimizationProfile
 from .records import LayerRecord, Network
 
 CORES = 2
-_BOARDS = ("jetson-orin", "jetson-xavier")
 _LAYER_TAG = "stoker.layer"
 
 
 def board() -> str:
-    return os.environ.get("STOKER_TARGET") or _BOARDS[0]
+    return os.environ.get("STOKER_TARGET") or "jetson-orin"
 
 
 def cores() -> int:
     """Scripts turn the DLA on if there is one, so they see one only when STOKER_TARGET names a board that has it."""
-    return CORES if os.environ.get("STOKER_TARGET") in _BOARDS else 0
+    named = BOARDS.get(os.environ.get("STOKER_TARGET", ""))
+    return named.dla_cores if named else 0
 
 
 class Eligibility:

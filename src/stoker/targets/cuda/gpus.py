@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import ml_dtypes
 import numpy as np
@@ -13,7 +13,7 @@ from stoker.runtime import cuda
 
 _KIB = 1024
 _LAUNCH_SECONDS = 1.2e-6
-_TENSOR_OPERATIONS = {80: 2048, 87: 2048, 90: 4096, 100: 8192}
+_TENSOR_OPERATIONS = {80: 2048, 87: 2048, 90: 4096, 100: 8192, 103: 8192, 110: 8192}
 _TENSOR_CORES_SINCE = {FLOAT16: 80, BFLOAT16: 80, INT8: 80, np.dtype(ml_dtypes.float8_e4m3fn): 89}
 
 
@@ -69,6 +69,7 @@ GPUS = {
     gpu.architecture: gpu
     for gpu in (
         GpuModel("Jetson Nano", 53, 1, 48 * _KIB, 25e9, ptx_version=63),
+        GpuModel("P100", 60, 56, 48 * _KIB, 732e9),
         GpuModel("GeForce GTX 1080", 61, 20, 48 * _KIB, 320e9),
         GpuModel("Jetson TX2", 62, 2, 48 * _KIB, 58e9, ptx_version=63),
         GpuModel("V100", 70, 80, 96 * _KIB, 900e9),
@@ -80,7 +81,10 @@ GPUS = {
         GpuModel("L4", 89, 58, 99 * _KIB, 300e9),
         GpuModel("H100", 90, 132, 227 * _KIB, 3350e9),
         GpuModel("B200", 100, 148, 227 * _KIB, 8000e9),
+        GpuModel("B300", 103, 148, 227 * _KIB, 8000e9),
+        GpuModel("Jetson Thor", 110, 20, 227 * _KIB, 273e9),
         GpuModel("GeForce RTX 5090", 120, 170, 99 * _KIB, 1790e9),
+        GpuModel("GB10", 121, 48, 99 * _KIB, 273e9),
     )
 }
 """A typical GPU of each architecture, for building where there is none."""
@@ -93,6 +97,12 @@ def gpu_named(architecture: str) -> GpuModel:
     if architecture not in GPUS:
         raise OptionError(f"there is no GPU architecture '{architecture}'. Choose one of {', '.join(GPUS)}.")
     return GPUS[architecture]
+
+
+def with_nearest_ptx(gpu: GpuModel) -> GpuModel:
+    """For a GPU that the compiler does not know: Ampere's PTX, or an older one, which any later driver compiles."""
+    sm = max((known.sm for known in GPUS.values() if known.sm <= min(gpu.sm, 86)), default=gpu.sm)
+    return replace(gpu, sm=sm, ptx_version=gpu.ptx_version or _PTX_OF_DRIVER[11040])
 
 
 def describe_gpu(gpu: cuda.Gpu) -> GpuModel:

@@ -22,13 +22,14 @@ from typing import Any
 from stoker.errors import OptionError
 from stoker.folders import cache_folder
 from stoker.loops.kernels import Image
-from stoker.targets.cuda.gpus import GpuModel
+from stoker.targets.cuda.gpus import GPUS, GpuModel
 from stoker.targets.cuda.kernel import ENTRY, TritonKernel
 from stoker.targets.cuda.toolchain.workers import ask_worker
 
 _log = logging.getLogger("stoker")
 _PACKAGE = Path(__file__).parents[1]
 _OLDEST_TRITON = 3, 6
+_NEEDS_TRITON = {110: (3, 7)}
 _MOST_WORKERS = 32
 
 
@@ -46,10 +47,19 @@ def triton_version() -> str:
         version = importlib.metadata.version("triton")
     except importlib.metadata.PackageNotFoundError:
         raise OptionError(f"building for a GPU needs Triton, which is not installed. {advice}") from None
-    if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST_TRITON:
+    if _release(version) < _OLDEST_TRITON:
         oldest = ".".join(map(str, _OLDEST_TRITON))
         raise OptionError(f"building for a GPU needs Triton {oldest} or later, and {version} is installed. {advice}")
     return version
+
+
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
+
+
+def knows(gpu: GpuModel) -> bool:
+    """Whether the Triton that is installed compiles for this very architecture."""
+    return gpu.architecture in GPUS and _release(triton_version()) >= _NEEDS_TRITON.get(gpu.sm, _OLDEST_TRITON)
 
 
 @functools.cache

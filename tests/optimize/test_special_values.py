@@ -159,6 +159,14 @@ def test_an_epsilon_is_not_lost(source, device):
     assert (y.item(), z.item(), e.item()) == (pytest.approx(-18.420681), 0, np.float32(1e-8))
 
 
+@pytest.mark.compiles
+def test_equal_products_cancel_in_an_epilogue(device):
+    text = """(float[16,16] x) => (y) { m = MatMul(x, eye)
+        p = Mul(m, tenth)  q = Mul(x, tenth)  d = Sub(p, q)  y = Sqrt(d) }"""
+    model = parse(text, tenth=np.float32(0.1), eye=np.eye(16, dtype="f"))
+    np.testing.assert_array_equal(build(model, device=device).run({"x": floats(16, 16)})["y"], 0)
+
+
 def test_normalising_cancels_a_large_mean_exactly(device):
     text = """(float[1,2,41] x) => (y, z) { y = BatchNormalization(x, scale, bias, mean, variance)
         z = LayerNormalization<epsilon=1e-12>(x, ones) }"""

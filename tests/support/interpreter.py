@@ -32,6 +32,7 @@ _NUMPY_NAMES = {"atan": "arctan", "pow": "power", "fabs": "abs"}
 _COMBINERS = {"combine_add": np.add, "combine_min": np.minimum, "combine_max": np.maximum}
 _ASSEMBLY = {
     "tanh.approx.f32": np.tanh,
+    "mul.rn.f32": np.multiply,
     "cvt.rna.tf32": lambda x: ((x.view(np.int32) + 0x1000) & ~0x1FFF).view(np.float32),
     "ex2.approx": np.exp2,
     "rcp.approx": np.reciprocal,

@@ -136,6 +136,17 @@ def silu_argument(product: Apply) -> Scalar | None:
     return None
 
 
+def may_cancel(total: Apply) -> bool:
+    """Whether it adds or subtracts two float32 products. An FMA would round only one, so equal ones would leave a rest.
+
+    Products of narrower numbers are left to the FMA: they are exact, or are about to be rounded far more.
+    """
+    if total.op not in ("add", "sub") or not all(isinstance(x, Apply) and x.op == "mul" for x in total.arguments):
+        return False
+    factors = (factor for product in total.arguments for factor in product.operands)
+    return total.dtype == FLOAT32 and not any(isinstance(x, Apply) and x.op == "cast" for x in factors)
+
+
 def _range_of(x: Scalar) -> tuple[float, float]:
     """Bounds that clamping gives a float."""
     if isinstance(x, Literal) and not np.isnan(x.value):

@@ -13,6 +13,7 @@ from stoker.loops.nests import Store
 from stoker.loops.scalars import Accumulator, Apply, Checked, Literal, Load, Lookup, Position, Scalar
 from stoker.targets.cuda.gpus import GpuModel
 from stoker.targets.cuda.operations import (
+    may_cancel,
     quantization_of,
     silu_argument,
     spell_cast,
@@ -189,6 +190,10 @@ class Scope:
                 scalar in self.approximable and self.gpu.has_fast_tanh and (x := silu_argument(scalar))
             ):
                 return self.emit("fast_silu({})", self._scalars[x])
+            case Apply() if scalar not in self.approximable and may_cancel(scalar):
+                factors = ([self._scalars[x] for x in product.operands] for product in scalar.arguments)
+                products = (self.emit("rounded_product({}, {})", *pair) for pair in factors)
+                return self.emit(spell_operation(scalar.op, FLOAT32), *products)
             case Apply():
                 approximate_on = self.gpu if scalar in self.approximable else None
                 return self.emit(spell_operation(scalar.op, scalar.arguments[-1].dtype, approximate_on), *operands)

@@ -50,6 +50,12 @@ def multiply_add(x, y, z):
 
 
 @triton.jit
+def rounded_product(x, y):
+    """Never contracted with an addition into an FMA."""
+    return tl.inline_asm_elementwise("mul.rn.f32 $0, $1, $2;", "=f,f,f", [x, y], tl.float32, is_pure=True, pack=1)
+
+
+@triton.jit
 def fast_tanh(x):
     """One instruction from sm_75 on, with a relative error of 2**-11."""
     return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)

@@ -3,6 +3,7 @@
 The public interface is what docs/reference.md names. Everything else is private.
 """
 
+from stoker import forking  # noqa: F401 (it registers what must happen around a fork)
 from stoker.api import build, load, register_operator, verify
 from stoker.errors import ModelError, OptionError, UnsupportedError
 from stoker.runtime import (

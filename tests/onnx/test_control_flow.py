@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import stoker
-from tests.support.onnx_models import assert_matches, build, floats, parse
+from tests.support.onnx_models import assert_matches, assert_same, build, floats, parse
 
 SQUEEZE_IF_ONE = """
     length = Shape<start = 1, end = 2>(x)
@@ -118,9 +118,7 @@ def test_loop_state_may_settle_on_another_rank():
     )
     engine, x = build(model), floats(3)
     for n in (0, 1, 5):
-        np.testing.assert_allclose(
-            engine.run({"x": x, "n": np.array(n)})["y"], x * n if n else np.float32(0), 1e-6, strict=True
-        )
+        assert_same(engine.run({"x": x, "n": np.array(n)}), {"y": x * n if n else np.float32(0)}, 1e-6)
 
 
 def test_loops_nest():
@@ -253,3 +251,65 @@ def test_an_index_picks_among_tensors_of_different_ranks():
     nodes = "total = ReduceSum<keepdims = 0>(x) s = SequenceConstruct(x, total, x) y = SequenceAt(s, at)"
     model = parse(f"(float[N, 3] x, int64 at) => (float[] y) {{ {nodes} }}")
     assert_matches(model, *({"x": floats(2, 3), "at": at} for at in (0, -2, 2)))
+
+
+@pytest.mark.parametrize("split", ["one", "two", "ones", "given"])
+def test_a_split_of_one_drops_the_axis_as_unbind_needs(split):
+    model = parse(
+        f"""(float[N, 3] x, int64 given) => (float[] y) {{
+            items = SplitToSequence<keepdims = {int(split == "two")}>(x, {split})
+            y = SequenceAt(items, one)
+        }}""",
+        one=1,
+        two=2,
+        ones=[1] * 4,
+    )
+    assert_matches(model, {"x": floats(4, 3), "given": 1})
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_split_may_have_any_number_of_parts(axis):
+    model = parse(
+        f"""(float[N, M] x, int64[L] lengths, int64 at) => (float[?, ?] y, float[?, ?] whole) {{
+            items = SplitToSequence<axis = {axis}>(x, lengths)
+            y = SequenceAt(items, at)
+            whole = ConcatFromSequence<axis = {axis}>(items)
+        }}"""
+    )
+    lists = ([5], [2, 0, 1], np.arange(100) % 4)
+    feeds = [{"x": floats(*np.roll([sum(each), 2], axis)), "lengths": each, "at": -1} for each in lists]
+    engine = assert_matches(model, *feeds)
+    for wrong in ([2, 2], [6, -1]):
+        with pytest.raises(stoker.StokerError, match="cannot split an axis of length 5"):
+            engine.run({"x": feeds[0]["x"], "lengths": np.array(wrong), "at": np.array(0)})
+
+
+@pytest.mark.parametrize(
+    "item",
+    [
+        "count = SequenceAt(counts, i) repeats = Concat<axis = 0>(count, unit) item = Tile(row, repeats)",
+        "item = Neg(row)",
+        "positive = Relu(row) places = NonZero(positive) pairs = Transpose(places) item = Cast<to = 1>(pairs)",
+    ],
+    ids=["repeat_interleave", "one shape", "shapes from data"],
+)
+def test_a_loop_collects_a_sequence_of_any_length(item):
+    model = parse(
+        f"""(float[N, 2] x, int64[N] durations) => (float[?, 2] y) {{
+            length = Shape(durations)
+            ones = Expand(unit, length)
+            counts = SplitToSequence(durations, ones)
+            rows = SplitToSequence(x, ones)
+            empty = SequenceEmpty()
+            all = Loop(length, , empty) <body = round (int64 i, bool go, seq(float[?, 2]) before) =>
+                (bool on, seq(float[?, 2]) after) {{
+                on = Identity(go)
+                row = SequenceAt(rows, i)
+                {item}
+                after = SequenceInsert(before, item)
+            }}>
+            y = ConcatFromSequence<axis = 0>(all)
+        }}""",
+        unit=[1],
+    )
+    assert_matches(model, *({"x": floats(n, 2), "durations": (np.arange(n) + 2) % 4} for n in (1, 9, 300)))

@@ -1,6 +1,9 @@
 """Files as exporters write them, and as they arrive broken."""
 
+import gc
+import os
 import shutil
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -152,6 +155,30 @@ def test_dimensions_of_one_name_may_differ_until_the_graph_needs_them_equal():
     engine = assert_matches(model, {"a": floats(2, 3), "b": floats(2, 5), "c": floats(4, 1)})
     with pytest.raises(stoker.InputError, match="'N'"):
         engine.run({"a": floats(2, 3), "b": floats(3, 3), "c": floats(4, 1)})
+
+
+@pytest.mark.parametrize("last", ["Neg(s)", "MatMul(s, w)", "Concat<axis = 1>(s, b)"])
+def test_dimensions_of_one_name_broadcast(last):
+    model = parse(f"(float[N, C] a, float[N, C] b) => (float[] y) {{ s = Sub(a, b) y = {last} }}", w=floats(3, 2))
+    shapes = [((2, 3), (2, 3)), ((1, 3), (4, 3)), ((1, 1), (4, 3)), ((4, 3), (4, 1))]
+    engine = assert_matches(model, *({"a": floats(*a), "b": floats(*b, seed=1)} for a, b in shapes))
+    with pytest.raises(stoker.InputError, match="Sub_s"):
+        engine.run({"a": floats(2, 3), "b": floats(3, 3)})
+
+
+@pytest.mark.parametrize("is_one_file", [True, False])
+def test_external_data_is_mapped_once_and_leaves_no_file_open(tmp_path, is_one_file):
+    weights = {f"w{at}": floats(1 << 14, seed=at) for at in range(20)}
+    model = parse(f"(float[16384] x) => (float[16384] y) {{ y = Sum(x, {', '.join(weights)}) }}", **weights)
+    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, all_tensors_to_one_file=is_one_file)
+    source = read_model(tmp_path / "m.onnx")
+    arrays = {name: value.const_value.numpy() for name, value in source.graph.initializers.items()}
+    assert_same(arrays, weights, 0)
+    assert not any(str(tmp_path) in os.path.realpath(link) for link in Path("/proc/self/fd").iterdir())
+    assert Path("/proc/self/maps").read_text().count(str(tmp_path)) == (1 if is_one_file else 20)
+    del source, arrays
+    gc.collect()
+    assert str(tmp_path) not in Path("/proc/self/maps").read_text()
 
 
 def test_unnamed_axes_broadcast_at_run_time():

@@ -9,7 +9,7 @@ import stoker
 from stoker.ir.primitives import ReadSizes
 from stoker.onnx.importer import import_model
 from stoker.onnx.reading import read_model
-from tests.support.onnx_models import assert_matches, build, floats, parse
+from tests.support.onnx_models import assert_matches, assert_same, build, floats, parse, reference
 
 END = 2**63 - 1
 
@@ -23,23 +23,22 @@ def test_shape_arithmetic_folds_into_plain_sizes():
         parse(
             """(float[batch, tokens, 8] x) => (float[] y) {
                 leading = Shape<end = 2>(x)
-                rows = Reshape(x, matrix)
+                flat = Reshape(x, matrix)
+                rows = MatMul(flat, w)
                 target = Concat<axis = 0>(leading, heads)
                 y = Reshape(rows, target)
             }""",
             matrix=[-1, 8],
             heads=[-1, 4],
+            w=floats(8, 8),
         )
     )
     assert graph.outputs[0].shape == (*graph.inputs[0].shape[:2], 2, 4)
 
 
-@pytest.mark.parametrize(
-    ("formula", "factor", "is_exact"),
-    [("Mul", 0.5, True), ("Mul", 1.75, True), ("Div", 3, True), ("Sub", 2.5, True), ("Mul", 0.7, False)],
-)
+@pytest.mark.parametrize(("formula", "factor"), [("Mul", 0.5), ("Mul", 1.75), ("Div", 3), ("Sub", 2.5), ("Mul", 0.7)])
 @pytest.mark.parametrize("rounding", ["Floor", "Ceil", "Identity"])
-def test_float_arithmetic_on_shapes_stays_on_the_host_where_it_is_exact(formula, factor, is_exact, rounding):
+def test_float_arithmetic_on_shapes_stays_on_the_host(formula, factor, rounding):
     model = parse(
         f"""(float[N] x) => (int64[?] y) {{
             shape = Shape(x)
@@ -53,7 +52,7 @@ def test_float_arithmetic_on_shapes_stays_on_the_host_where_it_is_exact(formula,
         lowest=-5,
         one=1,
     )
-    assert any(isinstance(node.primitive, ReadSizes) for node in imported(model).nodes) != is_exact
+    assert not any(isinstance(node.primitive, ReadSizes) for node in imported(model).nodes)
     assert_matches(model, *({"x": floats(n)} for n in range(31)))
 
 
@@ -197,3 +196,94 @@ def test_an_axis_of_length_zero_or_one_is_not_touched_when_it_is_empty():
     memory = np.ones((2, 3), np.float32)
     engine.run({"x": floats(1, 3)}, outputs={"y": memory[:0]})
     np.testing.assert_array_equal(memory, 1)
+
+
+@pytest.mark.parametrize("allowzero", [0, 1])
+@pytest.mark.parametrize("target", ["rest, k", "k, rest", "rest, n", "m, n", "k, m, n", "m, rest, n", "n, k, rest"])
+def test_a_computed_size_of_zero_copies_its_axis(target, allowzero):
+    sizes = "n = Shape<end = 1>(x) m = Shape<start = 1>(x) k = Shape(z)"
+    nodes = f"{sizes} target = Concat<axis = 0>({target}) y = Reshape<allowzero = {allowzero}>(x, target)"
+    model = parse(f"(float[N, M] x, float[K] z) => (float[] y) {{ {nodes} }}", rest=[-1])
+    engine, expected = build(model), reference(model)
+    for n, m, k in itertools.product((0, 2), (0, 3), (0, 1, 2)):
+        feed = {"x": floats(n, m), "z": floats(k)}
+        try:
+            wanted = expected(feed)
+        except Exception:  # onnxruntime's errors have no common class.
+            continue
+        if not allowzero or "rest" not in target or n * m:  # The standard allows no 0 beside a -1 there.
+            assert_same(engine.run(feed), wanted)
+
+
+def test_around_a_product_a_zero_that_would_copy_another_size_is_refused():
+    nodes = "n = Shape<end = 1>(x) target = Concat<axis = 0>(rest, n) r = Reshape(x, target) y = MatMul(x, r)"
+    model = parse(f"(float[N, 3] x) => (float[] y) {{ {nodes} }}", rest=[-1])
+    with pytest.raises(stoker.InputError, match=r"Reshape_r.*came out as 0"):
+        assert_matches(model, {"x": floats(2, 3)}).run({"x": floats(0, 3)})
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "y = Resize(x, , scales)",
+        "scale = Div(side, shortest) both = Expand(scale, two) y = Resize(x, , both)",
+        "y = Range(half, shortest, scale07)",
+        "root = Sqrt(real) rounded = Round(root) size = Cast<to = 7>(rounded) y = Expand(half, size)",
+        "small = Less(real, side) chosen = Where(small, side, real) size = Cast<to = 7>(chosen) y = Expand(half, size)",
+        "d = Cast<to = 11>(real) q = Div(d, third) c = Ceil(q) size = Cast<to = 7>(c) y = Expand(half, size)",
+        "size = CumSum(shape, zero) y = Expand(half, size)",
+        "size = ScatterElements(shape, first, two) y = Expand(half, size)",
+        "ones = Expand(half, shape) y = NonZero(ones)",
+        "size = Pow(shape, two) y = Expand(half, size)",
+        "size = Mod(shape, seven) y = Expand(half, size)",
+        "size = Sign(shape) y = Expand(half, size)",
+        "less = Sub(real, side) far = Abs(less) size = Cast<to = 7>(far) y = Expand(half, size)",
+        "mean = ReduceMean(real) size = Cast<to = 7>(mean) y = Expand(half, size)",
+        "root = Pow(real, half) size = Cast<to = 7>(root) y = Expand(half, size)",
+    ],
+)
+def test_an_output_shape_that_follows_from_the_inputs_is_known_before_the_run(nodes):
+    floating = {"scales": [0.7, 1.1], "side": 24, "half": 0.5, "scale07": 0.7}
+    model = parse(
+        f"""(float[H, W] x) => (y) {{
+            shape = Shape(x) real = Cast<to = 1>(shape) shortest = ReduceMin<keepdims = 0>(real) {nodes}
+        }}""",
+        **{name: np.float32(value) for name, value in floating.items()},
+        third=1 / 3,
+        zero=0,
+        first=[0],
+        two=[2],
+        seven=7,
+    )
+    engine, expected = build(model), reference(model)
+    context = engine.create_context()
+    for shape in [(10, 30), (33, 45), *np.random.default_rng(0).integers(2, 60, (20, 2)).tolist()]:
+        context.set_shape("x", shape)
+        assert tuple(context.shape("y")) == expected({"x": floats(*shape)})["y"].shape
+    assert_same(engine.run({"x": floats(10, 30)}), expected({"x": floats(10, 30)}))
+
+
+def test_a_long_axis_is_scaled_with_the_rounding_of_float32():
+    model = parse("(float[N] x) => (float[?] y) { y = Resize(x, , scale) }", scale=np.float32([1.75]))
+    context = build(model).create_context()
+    for length in range(3_000_000, 3_000_008):
+        context.set_shape("x", (length,))
+        assert tuple(context.shape("y")) == (int(np.float32(length) * np.float32(1.75)),)
+
+
+def test_only_the_greatest_integers_stand_for_the_end_of_a_slice():
+    model = parse("(uint8[N] x) => (uint8[?] y) { y = Slice(x, start, end) }", start=[2**31], end=[2**31 + 5])
+    context = build(model).create_context()
+    context.set_shape("x", (2**32,))
+    assert tuple(context.shape("y")) == (5,)
+
+
+def test_nonzero_finds_all_in_a_fraction_of_the_inputs_memory():
+    model = parse("(uint8[N, M] x) => (int64[2, ?] y) { y = NonZero(x) }")
+    random = np.random.default_rng(0)
+    shapes = [(0, 3), (1, 63), (2, 32), (5, 13), (37, 101)]
+    masks = [np.uint8(random.random(shape) < share) for shape in shapes for share in (0, 0.05, 0.5, 1)]
+    large = np.eye(2048, dtype=np.uint8)
+    context = assert_matches(model, *({"x": mask} for mask in (*masks, large))).create_context()
+    context.set_shape("x", large.shape)
+    assert 0 < context.working_bytes() < large.nbytes / 2

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 
 from stoker.compiler.profiles import Profile
 from stoker.ir import sizes
 from stoker.ir.graph import Model
 from stoker.ir.primitives import Conv, If, Loop, Require
-from stoker.ir.sizes import Size, Symbol
+from stoker.ir.sizes import Expr, Size, Symbol
 from stoker.tune.choosing import Point
 
 _IMAGE_SIDE, _SEQUENCE_LENGTH, _FOUND_COUNT, _LARGE_BATCH = 224, 128, 64, 16
+_MOST_MOVED_ALONE = 8
 _OTHER_GUESSES = (256, 320, 64, 32, 16, 8, 4, 3, 2, 1, 512, 1024, 4096, 16384)
 
 
@@ -64,32 +66,41 @@ def conditions(model: Model) -> Iterator[Size]:
 
 
 def _numbers_in(size: Size) -> Iterator[int]:
-    for atoms, coefficient in sizes.terms_of(size):
-        yield abs(coefficient)
-        for atom in atoms:
-            if isinstance(atom, sizes.Operation):
-                yield from itertools.chain.from_iterable(map(_numbers_in, atom.operands))
+    operations = [atom for atom in sizes.atoms_under([size]) if isinstance(atom, sizes.Operation)]
+    for part in (size, *(operand for atom in reversed(operations) for operand in atom.operands)):
+        yield from (abs(coefficient) for _, coefficient in sizes.terms_of(part))
+
+
+def _changes(condition: Size, hints: Mapping[Symbol, int], given: Mapping[Symbol, int]) -> Iterator[dict[Symbol, int]]:
+    """Other guesses that may meet a condition: for one of its newest symbols, or for all."""
+    involved = sorted(sizes.symbols_of([condition]), key=operator.attrgetter("serial"), reverse=True)
+    free = [symbol for symbol in involved if symbol not in given]
+    groups = [*([symbol] for symbol in free[:_MOST_MOVED_ALONE]), [symbol for symbol in free if hints[symbol] > 1]]
+    tried = set()
+    for number in itertools.chain(map(hints.__getitem__, involved), _OTHER_GUESSES, _numbers_in(condition)):
+        if number not in tried:
+            tried.add(number)
+            for group in groups:
+                moved = {symbol: _within_bounds(symbol, number) for symbol in group if hints[symbol] != number}
+                yield from [moved] if moved else []
 
 
 def complete(model: Model, given: Mapping[Symbol, int]) -> dict[Symbol, int]:
     """A value for every symbol. Those not given are guessed, and moved until the model's conditions hold."""
     hints = _guesses(model) | dict(given)
-    met: list[Size] = []
+    met: list[Expr] = []
     for condition in dict.fromkeys(conditions(model)):
+        if not isinstance(condition, Expr):
+            continue
         if not sizes.evaluate(condition, hints):
-            involved = sorted(sizes.symbols_of([condition]), key=lambda symbol: -symbol.serial)
-            free = [symbol for symbol in involved if symbol not in given]
-            groups = [*([symbol] for symbol in free), [symbol for symbol in free if hints[symbol] > 1]]
-            numbers = [*(hints[symbol] for symbol in involved), *_OTHER_GUESSES, *_numbers_in(condition)]
-            trials = (
-                hints | {symbol: _within_bounds(symbol, number) for symbol in group}
-                for number in dict.fromkeys(numbers)
-                for group in groups
-            )
-            found = next((t for t in trials if all(sizes.evaluate(each, t) for each in [condition, *met])), None)
-            if found is None:
+            for change in _changes(condition, hints, given):
+                trial = hints | change
+                touched = (each for each in met if not change.keys().isdisjoint(each.symbols))
+                if all(sizes.evaluate(each, trial) for each in itertools.chain([condition], touched)):
+                    hints = trial
+                    break
+            else:
                 continue
-            hints = found
         met.append(condition)
     return hints
 

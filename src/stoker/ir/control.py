@@ -5,16 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from stoker.errors import ModelError, UnsupportedError
 from stoker.ir import functions, shaping, sizes
-from stoker.ir.dtypes import BOOL, INT64
+from stoker.ir.dtypes import BOOL, INT32, INT64, INTEGERS, UINT64
 from stoker.ir.folding import known_sizes
 from stoker.ir.graph import Graph, TensorType, Value
 from stoker.ir.primitives import If, Loop, ReadSizes, Sizes
 from stoker.ir.sizes import LARGEST, Shape, Size, Symbol
-from stoker.ir.trace import Trace, current, emit_all, placeholder
+from stoker.ir.trace import Trace, constant, current, emit_all, placeholder
 
 FOREVER = 2**63 - 1
+_WORD_BITS = 64
 
 
 def read_sizes(x: Value, *, low: int = -FOREVER, high: int = FOREVER, name: str = "value") -> Shape:
@@ -22,7 +25,7 @@ def read_sizes(x: Value, *, low: int = -FOREVER, high: int = FOREVER, name: str 
 
     `low` and `high` are trusted, so give them only where they hold for any input.
     """
-    known = known_sizes(x)
+    known = x.array.astype(object) if x.array is not None and x.dtype in INTEGERS else known_sizes(x)
     if known is not None:
         return tuple(known.flat)
     count = x.count
@@ -50,14 +53,35 @@ def read_count(counts: Value, most: Size) -> Size:
     return read_size(total, low=0, high=int(min(sizes.bounds(most)[1], LARGEST)), name="count")
 
 
+def _popcount(words: Value) -> Value:
+    pairs = words - ((words >> 1) & 0x5555555555555555)
+    counts = (pairs & 0x3333333333333333) + ((pairs >> 2) & 0x3333333333333333)
+    counts = (counts + (counts >> 4)) & 0x0F0F0F0F0F0F0F0F
+    for shift in (8, 16, 32):
+        counts += counts >> shift
+    return counts & 0x7F
+
+
 def compact(mask: Value) -> Value:
-    """The positions at which a boolean vector is true. Their number is a new symbol."""
+    """The positions at which a boolean vector is true. Their number is a new symbol.
+
+    The mask is packed into words. An element's rank is the count up to its word's end, less the bits from it on.
+    """
     (length,) = mask.shape
-    ones = functions.cast(mask, INT64)
-    ranks, count = functions.prefix_scan("add", ones, 0), read_count(ones, length)
+    shape = (sizes.ceil_div(length, _WORD_BITS), _WORD_BITS)
+    rank_dtype = INT32 if sizes.at_most(length, 2**31 - 1) else INT64
+    padded = shaping.pad(mask, [0], [sizes.product(shape) - length])
+    bits = shaping.view(padded, shape, lambda word, lane: [word * _WORD_BITS + lane])
+    own_bit = constant(np.uint64(1) << np.arange(_WORD_BITS, dtype=UINT64))
+    words = functions.reduce("add", functions.where(bits, own_bit, 0), [1])
+    counts = functions.cast(_popcount(words), rank_dtype)
+    ends, count = functions.prefix_scan("add", counts, 0), read_count(functions.cast(counts, INT64), length)
+    from_here = words >> functions.cast(shaping.iota(shape, 1), UINT64)
+    ranks = functions.cast(ends, INT64) - functions.cast(_popcount(from_here), INT64)
     # The positions that are not wanted all land in a spare first slot.
-    slots = functions.where(mask, ranks, 0)
-    placed = functions.scatter(shaping.full((count + 1,), 0, INT64), shaping.iota((length,), 0), slots, distinct=True)
+    slots = functions.where(functions.cast(from_here & 1, BOOL), ranks + 1, 0)
+    positions = shaping.indexed(shape, lambda word, lane: word * _WORD_BITS + lane)
+    placed = functions.scatter(shaping.full((count + 1,), 0, INT64), positions, slots, distinct=True)
     return shaping.narrow(placed, 0, 1, count)
 
 

@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from stoker.ir import floats, sizes
 from stoker.ir import primitives as p
-from stoker.ir import sizes
 from stoker.ir.dtypes import INT64, Array, working_dtype
 from stoker.ir.graph import Graph, Primitive, TensorType, Value
 from stoker.ir.operations import OPERATIONS, compute, identity_of
@@ -92,23 +92,25 @@ _ON_GRIDS: dict[str, Callable[..., Any]] = {
     "<": np.less,
     "==": np.equal,
     "select": np.where,
+    "group": np.asarray,
+    **{op: np.vectorize(lambda *bits, op=op: floats.compute(op, *map(int, bits))) for op in floats.OPERATIONS},
 }
 
 
 def evaluate_size(formula: Size, value_of: Callable[[Symbol], Array | int]) -> Array:
     """A size whose symbols stand for arrays that broadcast."""
-
-    @functools.cache
-    def of_atom(atom: sizes.Atom) -> Any:
-        if isinstance(atom, sizes.Operation):
-            return np.asarray(_ON_GRIDS[atom.op](*map(of_size, atom.operands)), INT64)
-        assert isinstance(atom, Symbol)
-        return value_of(atom)
+    known: dict[sizes.Atom, Any] = {}
 
     def of_size(size: Size) -> Any:
-        return sum(functools.reduce(np.multiply, map(of_atom, atoms), factor) for atoms, factor in sizes.terms_of(size))
+        terms = sizes.terms_of(size)
+        return sum(functools.reduce(np.multiply, map(known.__getitem__, atoms), factor) for atoms, factor in terms)
 
     with np.errstate(all="ignore"):
+        for atom in sizes.atoms_under([formula]):
+            if isinstance(atom, sizes.Operation):
+                known[atom] = np.asarray(_ON_GRIDS[atom.op](*map(of_size, atom.operands)), INT64)
+            elif isinstance(atom, Symbol):
+                known[atom] = value_of(atom)
         return np.asarray(of_size(formula), INT64)
 
 

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
-from stoker.ir import sizes
+from stoker.ir import ratios, sizes
 from stoker.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, INTEGERS, Array, DType
 from stoker.ir.evaluate import EvaluationError, evaluate_primitive
 from stoker.ir.graph import Primitive, TensorType, Value
@@ -22,12 +24,13 @@ from stoker.ir.primitives import (
     Index,
     Map,
     Pad,
+    PrefixScan,
     Reduce,
     Reshape,
+    Scatter,
     Sizes,
     View,
 )
-from stoker.ir.ratios import Ratio, apply_to_ratios
 from stoker.ir.sizes import Shape, Size, Symbol
 
 MAX_HOST_ELEMENTS = 64
@@ -35,7 +38,7 @@ MAX_FOLDED_GROWTH = 1 << 18
 """A constant is folded if it has at most this many elements, or no more than its operands."""
 
 _MAX_FORMULA_TERMS = 12
-_MAX_FLOAT_STEPS = 10
+_MAX_FLOAT_STEPS = 64
 _SIZE_DTYPES = (INT64, INT32, BOOL)
 _EXACT_FLOATS = (FLOAT32, FLOAT64)
 
@@ -134,9 +137,11 @@ def fold(primitive: Primitive, inputs: Sequence[Value], types: Sequence[TensorTy
     if not inputs or len(types) != 1 or primitive.bodies or isinstance(primitive, HostCall):
         return None
     (result,) = types
-    is_rounding = primitive in (Map("cast", INT64), Map("cast", INT32)) and inputs[0].dtype in _EXACT_FLOATS
-    if is_rounding and inputs[0].array is None and (ratios := _known_ratios(inputs[0], _MAX_FLOAT_STEPS)) is not None:
-        return _as_sizes(tuple(ratio.truncated() for ratio in ratios.flat), result)
+    leaves_floats = isinstance(primitive, Map) and result.dtype in _SIZE_DTYPES and inputs[0].dtype in _EXACT_FLOATS
+    if leaves_floats and any(value.array is None for value in inputs):
+        numbers = _computed_numbers(primitive, inputs, result, _MAX_FLOAT_STEPS, {})
+        if numbers is not None:
+            return _as_sizes(tuple(numbers.flat), result)
     is_sized = result.dtype in _SIZE_DTYPES and all(value.dtype in _SIZE_DTYPES for value in inputs)
     if is_sized and not all(value.array is not None for value in inputs):
         symbolic = _fold_formula(primitive, inputs, result) or _fold_elements(primitive, inputs, result)
@@ -153,33 +158,31 @@ def _as_sizes(elements: Shape, result: TensorType) -> Array | Sizes:
     return np.array(wrapped, INT64).astype(result.dtype).reshape(sizes.static(result.shape) or ())
 
 
-def _known_ratios(value: Value, steps: int) -> Array | None:
-    """The elements of a small float tensor that is computed from sizes, as an object array of `Ratio`."""
-    shape, node = sizes.static(value.shape), value.node
-    if shape is None or math.prod(shape) > MAX_HOST_ELEMENTS or steps == 0:
-        return None
-    elements: list[Ratio | None]
+def _known_numbers(value: Value, steps: int, known: dict[Value, Array | None]) -> Array | None:
+    """The elements of a small tensor that is computed from sizes, as an object array of `ratios.Number`."""
     if value.dtype not in _EXACT_FLOATS:
-        known = known_sizes(value)
-        elements = [None] if known is None else [Ratio(size) for size in known.flat]
-    elif value.array is not None:
-        elements = [Ratio.of_float(float(number)) for number in value.array.flat]
-    elif node is not None and isinstance(node.primitive, Map | View | Reshape | Concat):
-        operands = []
-        for operand in node.inputs:
-            if (ratios := _known_ratios(operand, steps - 1)) is None:
-                return None
-            operands.append(ratios)
-        if isinstance(node.primitive, Map):
-            elements = [apply_to_ratios(node.primitive.op, *row) for row in np.broadcast(*operands)]
-        else:
-            try:
-                elements = list(evaluate_primitive(node.primitive, operands, {})[0].flat)
-            except EvaluationError:
-                return None
-    else:
+        return known_sizes(value)
+    if value.array is not None and value.array.size <= MAX_HOST_ELEMENTS:
+        return np.array([ratios.Real.of(float(number)) for number in value.array.flat]).reshape(value.array.shape)
+    if value not in known and value.node is not None and steps > 0:
+        known[value] = _computed_numbers(value.node.primitive, value.node.inputs, value.type, steps - 1, known)
+    return known.get(value)
+
+
+def _computed_numbers(
+    primitive: Primitive, inputs: Sequence[Value], result: TensorType, steps: int, known: dict[Value, Array | None]
+) -> Array | None:
+    shape, operands = sizes.static(result.shape), []
+    if shape is None or not 0 < math.prod(shape) <= MAX_HOST_ELEMENTS:
         return None
-    return None if None in elements else np.array(elements, object).reshape(shape)
+    for value in inputs:
+        if (numbers := _known_numbers(value, steps, known)) is None:
+            return None
+        operands.append(numbers)
+    if isinstance(primitive, Reduce) and primitive.op not in ("min", "max") and operands[0].size > 2 * math.prod(shape):
+        return None  # The order of its terms is the kernel's to choose.
+    elements = _elements(primitive, operands, shape, lambda op, *row: ratios.apply(op, result.dtype, *row))
+    return None if elements is None else np.array(elements, object).reshape(shape)
 
 
 def _fold_constant(primitive: Primitive, inputs: Sequence[Value], result: TensorType) -> Array | None:
@@ -208,12 +211,10 @@ def _may_wrap(product: Size, dtype: DType) -> bool:
     return any(atoms and abs(factor) >> (5 * dtype.itemsize) for atoms, factor in sizes.terms_of(product))
 
 
-def _size_operation(primitive: Map, *operands: Size) -> Size | None:
-    operation = (_ON_CONDITIONS if primitive.dtype == BOOL else _ON_SIZES).get(primitive.op)
+def _size_operation(op: str, dtype: DType, *operands: Size) -> Size | None:
+    operation = (_ON_CONDITIONS if dtype == BOOL else _ON_SIZES).get(op)
     result = None if operation is None else operation(*operands)
-    if result is not None and primitive.op == "mul" and _may_wrap(result, primitive.dtype):
-        return None
-    return None if result is None or len(sizes.terms_of(result)) > _MAX_FORMULA_TERMS else result
+    return None if result is None or (op == "mul" and _may_wrap(result, dtype)) else result
 
 
 def _fold_formula(primitive: Primitive, inputs: Sequence[Value], result: TensorType) -> Index | None:
@@ -231,8 +232,12 @@ def _fold_formula(primitive: Primitive, inputs: Sequence[Value], result: TensorT
         formula = _stacked_formula(inputs, primitive.axis, index)
     else:
         operands = [known for value in inputs if (known := known_formula(value, index)) is not None]
-        formula = _size_operation(primitive, *operands) if len(operands) == len(inputs) else None
-    return None if formula is None else Index(sizes.substitute(formula, canonical), result)
+        formula = _size_operation(primitive.op, primitive.dtype, *operands) if len(operands) == len(inputs) else None
+        if formula is not None and len(sizes.terms_of(formula)) > _MAX_FORMULA_TERMS:
+            return None
+    if formula is None or sizes.is_intricate([formula]):
+        return None
+    return Index(sizes.substitute(formula, canonical), result)
 
 
 def _stacked_formula(parts: Sequence[Value], axis: int, index: Shape) -> Size | None:
@@ -253,27 +258,46 @@ def _fold_elements(primitive: Primitive, inputs: Sequence[Value], result: Tensor
     operands = [known for value in inputs if (known := known_sizes(value)) is not None]
     if len(operands) < len(inputs):
         return None
-    elements: list[Size | None]
+
+    def operation(op: str, *row: Size) -> Size | None:
+        element = _size_operation(op, result.dtype, *row)
+        return None if element is None else sizes.grouped(element)
+
+    elements = _elements(primitive, operands, shape, operation)
+    return None if elements is None else Sizes(tuple(elements), result)
+
+
+def _elements(
+    primitive: Primitive, operands: list[Array], shape: Sequence[int], operation: Callable[..., Any]
+) -> list[Any] | None:
+    """The result's elements, from operands that are arrays of objects. `operation(op, *objects)` may give None."""
+
+    def combine(op: str, left: Any, right: Any) -> Any:
+        return None if left is None else operation(op, left, right)
+
+    elements: list[Any]
     if isinstance(primitive, Map):
-        elements = [_size_operation(primitive, *row) for row in np.broadcast(*operands)]
-    elif isinstance(primitive, Reduce):
+        elements = [operation(primitive.op, *row) for row in np.broadcast(*operands)]
+    elif isinstance(primitive, Reduce) and operands[0].size:
         kept = [axis for axis in range(len(shape)) if axis not in primitive.axes]
-        if operands[0].size == 0:
-            return None
         rows = operands[0].transpose(*kept, *primitive.axes).reshape(math.prod(shape), -1)
-        elements = [functools.reduce(_ON_SIZES[primitive.op], row) for row in rows]
+        elements = [functools.reduce(functools.partial(combine, primitive.op), row) for row in rows]
+    elif isinstance(primitive, PrefixScan):
+        step = functools.partial(combine, primitive.op)
+        elements = [element for row in operands[0] for element in itertools.accumulate(row, step)]
     elif isinstance(primitive, Ensure):
         elements = list(np.broadcast_to(operands[0], shape).flat) if all(x == 1 for x in operands[1].flat) else [None]
-    elif isinstance(primitive, View | Reshape | Pad | Concat | Gather):
-        if isinstance(primitive, Gather):
-            if any(sizes.static(index.flat) is None for index in operands[1:]):
-                return None
-            operands[1:] = [index.astype(INT64) for index in operands[1:]]
+    elif isinstance(primitive, View | Reshape | Pad | Concat | Gather) or (
+        isinstance(primitive, Scatter) and primitive.op == "set"
+    ):
+        first_index = {Gather: 1, Scatter: 2}.get(type(primitive), len(operands))
+        if any(sizes.static(index.flat) is None for index in operands[first_index:]):
+            return None
+        operands[first_index:] = [index.astype(INT64) for index in operands[first_index:]]
         try:
             elements = list(evaluate_primitive(primitive, operands, {})[0].flat)
         except EvaluationError:
             return None
     else:
         return None
-    found = tuple(element for element in elements if element is not None)
-    return Sizes(found, result) if len(found) == len(elements) else None
+    return None if any(element is None for element in elements) else elements

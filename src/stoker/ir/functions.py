@@ -45,6 +45,7 @@ def apply(op: str, *operands: Operand) -> Value:
     return emit(p.Map(op, BOOL if operation.compares else dtype), *shaping.broadcast(*values))
 
 
+Value.apply = staticmethod(apply)
 absolute = functools.partial(apply, "abs")
 floor = functools.partial(apply, "floor")
 ceil = functools.partial(apply, "ceil")

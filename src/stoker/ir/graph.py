@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import ClassVar, TypeAlias
 
 from stoker.errors import ModelError
 from stoker.ir.dtypes import Array, DType
@@ -68,6 +68,8 @@ class Value:
     array: Array | None = None
     names: list[str] = field(default_factory=list)
 
+    apply: ClassVar[Callable[..., Value]]
+    """What the operators are sugar for. `functions` supplies it."""
     __array_ufunc__ = None  # NumPy's operators defer to the reflected ones below.
 
     @property
@@ -102,71 +104,65 @@ class Value:
         raise TypeError("a tensor has no truth value while it is traced")
 
     def __neg__(self) -> Value:
-        return _apply("neg", self)
+        return Value.apply("neg", self)
 
     def __invert__(self) -> Value:
-        return _apply("not", self)
+        return Value.apply("not", self)
 
     def __add__(self, other: Operand) -> Value:
-        return _apply("add", self, other)
+        return Value.apply("add", self, other)
 
     def __radd__(self, other: Operand) -> Value:
-        return _apply("add", other, self)
+        return Value.apply("add", other, self)
 
     def __sub__(self, other: Operand) -> Value:
-        return _apply("sub", self, other)
+        return Value.apply("sub", self, other)
 
     def __rsub__(self, other: Operand) -> Value:
-        return _apply("sub", other, self)
+        return Value.apply("sub", other, self)
 
     def __mul__(self, other: Operand) -> Value:
-        return _apply("mul", self, other)
+        return Value.apply("mul", self, other)
 
     def __rmul__(self, other: Operand) -> Value:
-        return _apply("mul", other, self)
+        return Value.apply("mul", other, self)
 
     def __truediv__(self, other: Operand) -> Value:
-        return _apply("div", self, other)
+        return Value.apply("div", self, other)
 
     def __rtruediv__(self, other: Operand) -> Value:
-        return _apply("div", other, self)
+        return Value.apply("div", other, self)
 
     def __and__(self, other: Operand) -> Value:
-        return _apply("and", self, other)
+        return Value.apply("and", self, other)
 
     def __or__(self, other: Operand) -> Value:
-        return _apply("or", self, other)
+        return Value.apply("or", self, other)
 
     def __xor__(self, other: Operand) -> Value:
-        return _apply("xor", self, other)
+        return Value.apply("xor", self, other)
 
     def __lshift__(self, other: Operand) -> Value:
-        return _apply("shl", self, other)
+        return Value.apply("shl", self, other)
 
     def __rshift__(self, other: Operand) -> Value:
-        return _apply("shr", self, other)
+        return Value.apply("shr", self, other)
 
     def __lt__(self, other: Operand) -> Value:
-        return _apply("lt", self, other)
+        return Value.apply("lt", self, other)
 
     def __le__(self, other: Operand) -> Value:
-        return _apply("le", self, other)
+        return Value.apply("le", self, other)
 
     def __gt__(self, other: Operand) -> Value:
-        return _apply("lt", other, self)
+        return Value.apply("lt", other, self)
 
     def __ge__(self, other: Operand) -> Value:
-        return _apply("le", other, self)
+        return Value.apply("le", other, self)
 
 
 Operand: TypeAlias = Value | Size | float | Array
 """Numbers, sizes and arrays take the type of the tensors beside them."""
-
-
-def _apply(op: str, *operands: Operand) -> Value:
-    from stoker.ir.functions import apply  # The operators are sugar for the module above this one.
-
-    return apply(op, *operands)
 
 
 @dataclass(eq=False, slots=True)

@@ -8,21 +8,26 @@ from __future__ import annotations
 import hashlib
 import itertools
 import math
-from collections.abc import Iterable, Mapping
-from typing import TypeAlias
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from typing import ClassVar, TypeAlias
 
 LARGEST = 2**48
 """No axis is longer than this."""
 
 _LONGEST_TEXT = 400
+_DEEPEST_INLINED = 8
+_INLINED = ("//", "%", "min", "max", "<", "==", "select")
 _serials = itertools.count()
 
 
 class Atom:
     """A factor that the polynomial does not look into. Atoms compare by identity."""
 
-    __slots__ = ("__weakref__", "high", "low", "serial", "symbols")
+    __slots__ = ("__weakref__", "axes", "high", "low", "serial", "symbols")
     symbols: frozenset[Symbol]
+    axes: frozenset[Symbol]
+    """Those of the symbols that vary within a kernel, which is to say that they have a `below`."""
 
     def __init__(self, low: float, high: float) -> None:
         self.low, self.high, self.serial = low, high, next(_serials)
@@ -43,29 +48,47 @@ class Symbol(Atom):
         super().__init__(low, high if below is None else max(least_high, min(high, bounds(below)[1] - 1)))
         self.name, self.below = name, below
         self.symbols = frozenset((self,))
+        self.axes = frozenset() if below is None else self.symbols
 
     def __repr__(self) -> str:
         return self.name
 
 
 class Operation(Atom):
-    """One of `//`, `%` (both round down, and give 0 for a divisor of 0), `min`, `max`, `<`, `==` and `select`."""
+    """One of `//`, `%` (both round down, and give 0 for a divisor of 0), `min`, `max`, `<`, `==` and `select`; `group`,
+    which is its one operand; or one of `floats`.
 
-    __slots__ = ("_text", "op", "operands")
+    Operands are shared, and a chain of layers nests them thousands deep, so walk them with `atoms_under`.
+    """
+
+    __slots__ = ("_text", "depth", "evaluated", "op", "operands", "weight")
 
     def __init__(self, op: str, operands: tuple[Size, ...], low: float, high: float) -> None:
         super().__init__(low, high)
         self.op, self.operands = op, operands
-        self.symbols = symbols_of(operands)
+        self.symbols, self.axes = symbols_of(operands), axes_of(operands)
+        inner = [each for operand in operands for each in operations_in(operand)]
+        self.depth: float = max((each.depth for each in inner), default=0) + (1 if op in _INLINED else math.inf)
+        self.weight: int = 1 + sum(each.weight for each in inner if each.axes or not self.axes)
+        """How many operations it has when written out as a tree. In an index, only those that vary count."""
+        self.evaluated: dict[tuple[int, ...], int] = {}
+        """Its recent values, by those of its symbols."""
         self._text: str | None = None
+
+    @property
+    def is_hoisted(self) -> bool:
+        """Whether it is too involved for each kernel to compute, so that the host does and kernels see a number."""
+        return self.depth > _DEEPEST_INLINED and not self.axes
 
     def __repr__(self) -> str:
         if self._text is None:
-            # Operands are shared, so the whole text can double with each level. A digest keeps a cut one distinct.
-            text = self._spelt()
-            is_long = len(text) > _LONGEST_TEXT
-            self._text = f"{text[:40]}...{hashlib.sha256(text.encode()).hexdigest()[:16]})" if is_long else text
-        return self._text
+            for atom in [*atoms_under(self.operands, lambda atom: getattr(atom, "_text", "") is None), self]:
+                assert isinstance(atom, Operation)
+                # Operands are shared, so the whole text can double with each level. A digest keeps a cut one distinct.
+                text = atom._spelt()
+                is_long = len(text) > _LONGEST_TEXT
+                atom._text = f"{text[:40]}...{hashlib.sha256(text.encode()).hexdigest()[:16]})" if is_long else text
+        return str(self._text)
 
     def _spelt(self) -> str:
         if self.op.isalpha():
@@ -82,6 +105,8 @@ class Expr:
     """A sum of `coefficient * atom * ...` terms that is not a plain integer. The leading term comes first."""
 
     __slots__ = ("_bounds", "_hash", "_symbols", "terms")
+    divide: ClassVar[Callable[[Size, Size], tuple[Size, Size]]]
+    """What `//` and `%` are sugar for. `sizes` supplies it."""
 
     def __init__(self, terms: Terms) -> None:
         self.terms = terms
@@ -98,7 +123,7 @@ class Expr:
     @property
     def symbols(self) -> frozenset[Symbol]:
         if self._symbols is None:
-            self._symbols = frozenset().union(*(atom.symbols for monomial, _ in self.terms for atom in monomial))
+            self._symbols = _union([atom.symbols for monomial, _ in self.terms for atom in monomial])
         return self._symbols
 
     def __hash__(self) -> int:
@@ -134,16 +159,16 @@ class Expr:
         return -self + other
 
     def __floordiv__(self, other: Size) -> Size:
-        return _divide(self, other)[0] if isinstance(other, int | Expr) else NotImplemented
+        return Expr.divide(self, other)[0] if isinstance(other, int | Expr) else NotImplemented
 
     def __rfloordiv__(self, other: int) -> Size:
-        return _divide(other, self)[0]
+        return Expr.divide(other, self)[0]
 
     def __mod__(self, other: Size) -> Size:
-        return _divide(self, other)[1] if isinstance(other, int | Expr) else NotImplemented
+        return Expr.divide(self, other)[1] if isinstance(other, int | Expr) else NotImplemented
 
     def __rmod__(self, other: int) -> Size:
-        return _divide(other, self)[1]
+        return Expr.divide(other, self)[1]
 
     def __repr__(self) -> str:
         parts = []
@@ -156,12 +181,6 @@ class Expr:
 
 
 Size: TypeAlias = int | Expr
-
-
-def _divide(dividend: Size, divisor: Size) -> tuple[Size, Size]:
-    from stoker.ir.sizes import divide  # The operators are sugar for the module above this one.
-
-    return divide(dividend, divisor)
 
 
 def _times(left: Monomial, right: Monomial) -> Monomial:
@@ -194,8 +213,43 @@ def from_terms(terms: Iterable[tuple[Monomial, int]]) -> Size:
     return Expr(tuple(kept)) if kept[0][0] else kept[0][1]
 
 
+def _union(sets: list[frozenset[Symbol]]) -> frozenset[Symbol]:
+    """The largest set itself where it holds the others, since copies of it would fill the memory."""
+    if len(sets) == 1:
+        return sets[0]
+    largest = max(sets, key=len, default=frozenset())
+    others = [each for each in sets if each is not largest and not each <= largest]
+    return largest.union(*others) if others else largest
+
+
 def symbols_of(sizes: Iterable[Size]) -> frozenset[Symbol]:
-    return frozenset().union(*(size.symbols for size in sizes if isinstance(size, Expr)))
+    return _union([size.symbols for size in sizes if isinstance(size, Expr)])
+
+
+def atoms_in(sizes: Iterable[Size]) -> list[Atom]:
+    """The factors of the terms, without looking inside them."""
+    return list({atom: None for size in sizes for monomial, _ in terms_of(size) for atom in monomial})
+
+
+def axes_of(sizes: Iterable[Size]) -> frozenset[Symbol]:
+    return frozenset().union(*(atom.axes for atom in atoms_in(sizes)))
+
+
+def operations_in(size: Size) -> list[Operation]:
+    return [atom for atom in atoms_in([size]) if isinstance(atom, Operation)]
+
+
+def atoms_under(sizes: Iterable[Size], is_wanted: Callable[[Atom], bool] = lambda _: True) -> list[Atom]:
+    """Each atom at any depth, once, and after its operands. One that is not wanted is not looked into."""
+    seen: dict[Atom, bool] = {}
+    waiting = atoms_in(sizes)
+    while waiting:
+        atom = waiting.pop()
+        if atom not in seen:
+            seen[atom] = is_wanted(atom)
+            if seen[atom] and isinstance(atom, Operation):
+                waiting += atoms_in(atom.operands)
+    return sorted((atom for atom, wanted in seen.items() if wanted), key=operator.attrgetter("serial"))
 
 
 def bounds(size: Size) -> tuple[float, float]:

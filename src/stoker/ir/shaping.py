@@ -16,6 +16,9 @@ from stoker.ir.primitives import AXES, MAX_RANK, Concat, Gather, Index, Pad, Req
 from stoker.ir.sizes import Expr, Operation, Shape, Size
 from stoker.ir.trace import constant, emit, emit_all
 
+_MOST_BROADCAST_PARTS = 6
+_MOST_EXTENT_TERMS = 4
+
 
 def require(condition: Size, message: str, *values: Size) -> None:
     """Check a condition on sizes: now if it is known, or else at run time. `message` has a `{}` for each value."""
@@ -64,8 +67,9 @@ def view(x: Value, shape: Sequence[Size], source: Callable[..., Sequence[Size]])
     index, canonical = fresh_index(shape)
     position = tuple(source(*index))
     if x.node is not None and isinstance(x.node.primitive, View):
-        position = x.node.primitive.at(position)
-        x = x.node.inputs[0]
+        composed = x.node.primitive.at(position)
+        if not sizes.is_intricate(composed):
+            x, position = x.node.inputs[0], composed
     position = tuple(0 if extent == 1 else at for extent, at in zip(x.shape, position, strict=True))
     if shape == x.shape and position == index:
         return x
@@ -170,18 +174,30 @@ def _one_implies_one(first: Size, second: Size) -> bool:
         return True
     symbol = sizes.as_symbol(first)
     if symbol is not None:
-        return sizes.substitute(second, {symbol: 1}) == 1
+        return not _is_hoisted(second) and sizes.substitute(second, {symbol: 1}) == 1
     atom = first.atom if isinstance(first, Expr) else None
-    if isinstance(atom, Operation) and atom.op == "min":
+    if isinstance(atom, Operation) and atom.op == "min" and not atom.is_hoisted:
         return all(_one_implies_one(operand, second) for operand in atom.operands)
     return False
 
 
+def _is_hoisted(size: Size) -> bool:
+    return any(atom.is_hoisted for atom in sizes.operations_in(size))
+
+
 def _broadcast_parts(size: Size) -> list[Size]:
-    atom = size.atom if isinstance(size, Expr) else None
-    if isinstance(atom, Operation) and atom.op == "select" and atom.operands[0] == sizes.equal(atom.operands[2], 1):
-        return [atom.operands[2], *_broadcast_parts(atom.operands[1])]
-    return [size]
+    """The last few extents that were broadcast to give this one, and then what they were broadcast against."""
+    parts: list[Size] = []
+    while len(parts) < _MOST_BROADCAST_PARTS and isinstance(size, Expr):
+        atom = size.atom
+        if not (isinstance(atom, Operation) and atom.op == "select"):
+            break
+        condition, rest, part = atom.operands
+        if condition != sizes.equal(part, 1):
+            break
+        parts.append(part)
+        size = rest
+    return [*parts, size]
 
 
 def _complexity(size: Size) -> tuple[bool, bool, int, str]:
@@ -194,11 +210,21 @@ def _broadcast_extent(extents: Sequence[Size]) -> Size:
     if len(long) <= 1:
         return long[0] if long else 1
     parts = list(dict.fromkeys(part for extent in long for part in _broadcast_parts(extent)))
+    if len(parts) > _MOST_BROADCAST_PARTS:
+        # Putting so many in order would respell them all, so the extent with the most just takes the others on.
+        widest = max(long, key=lambda extent: len(_broadcast_parts(extent)))
+        covered = {widest, *_broadcast_parts(widest)}
+        others = (extent for extent in long if extent != widest and not covered.issuperset(_broadcast_parts(extent)))
+        return functools.reduce(_unless_one, others, widest)
     parts.sort(key=_complexity)
     for part in parts:
         if all(other == part or _one_implies_one(part, other) for other in parts):
             return part
-    return functools.reduce(lambda rest, part: sizes.select(sizes.equal(part, 1), rest, part), parts)
+    return functools.reduce(_unless_one, parts)
+
+
+def _unless_one(rest: Size, part: Size) -> Size:
+    return sizes.select(sizes.equal(part, 1), rest, part)
 
 
 def broadcast_shape(*shapes: Sequence[Size]) -> Shape:
@@ -216,7 +242,7 @@ def expand(x: Value, shape: Sequence[Size]) -> Value:
     fits = sizes.product(sizes.either(sizes.equal(have, want), sizes.equal(have, 1)) for have, want in pairs)
     message = f"cannot broadcast shape {braces(x.shape)} to {braces(shape)}"
     require(fits if x.rank <= len(shape) else 0, message, *x.shape, *shape)
-    steps = [1 if have == want or _one_implies_one(have, want) else 1 - sizes.equal(have, 1) for have, want in pairs]
+    steps = [1 if have == want or _one_implies_one(have, want) else sizes.less(1, have) for have, want in pairs]
     return view(with_rank(x, len(shape)), shape, lambda *index: [a * b for a, b in zip(index, steps, strict=True)])
 
 
@@ -239,18 +265,24 @@ def full(shape: Sequence[Size], fill: float, dtype: DType) -> Value:
     return expand(constant(fill, dtype), shape)
 
 
+def _with_grouped_extents(x: Value) -> Value:
+    """Each Pad or Concat of a chain adds terms to an extent. This keeps them few."""
+    shape = tuple(sizes.grouped(extent, _MOST_EXTENT_TERMS) for extent in x.shape)
+    return x if shape == x.shape else view(x, shape, lambda *at: at)
+
+
 def pad(x: Value, before: Sequence[Size], after: Sequence[Size], fill: Value | float = 0) -> Value:
     if all(amount == 0 for amount in (*before, *after)):
         return x
     fill = reshape(fill, ()) if isinstance(fill, Value) else constant(fill, x.dtype)
-    return emit(Pad(tuple(before), tuple(after)), x, fill)
+    return emit(Pad(tuple(before), tuple(after)), _with_grouped_extents(x), fill)
 
 
 def concat(parts: Sequence[Value], axis: int) -> Value:
     axis = parts[0].resolve_axis(axis)
     if any(part.rank != parts[0].rank or part.dtype != parts[0].dtype for part in parts):
         raise ModelError(f"cannot join {', '.join(str(part.type) for part in parts)}")
-    parts = [part for part in parts if part.shape[axis] != 0] or parts[:1]
+    parts = [_with_grouped_extents(part) for part in parts if part.shape[axis] != 0] or parts[:1]
     common = [min(extents, key=_complexity) for extents in zip(*(p.shape for p in parts), strict=True)]
     parts = [with_shape(part, with_extent(common, axis, part.shape[axis])) for part in parts]
     return emit(Concat(axis), *parts) if len(parts) > 1 else parts[0]

@@ -14,6 +14,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
+from stoker.ir import floats
 from stoker.ir.polynomials import LARGEST as LARGEST
 from stoker.ir.polynomials import Atom as Atom
 from stoker.ir.polynomials import Expr as Expr
@@ -21,13 +22,25 @@ from stoker.ir.polynomials import Monomial, from_terms, replace_atoms
 from stoker.ir.polynomials import Operation as Operation
 from stoker.ir.polynomials import Size as Size
 from stoker.ir.polynomials import Symbol as Symbol
+from stoker.ir.polynomials import atoms_in as atoms_in
+from stoker.ir.polynomials import atoms_under as atoms_under
+from stoker.ir.polynomials import axes_of as axes_of
 from stoker.ir.polynomials import bounds as bounds
+from stoker.ir.polynomials import operations_in as operations_in
 from stoker.ir.polynomials import symbols_of as symbols_of
 from stoker.ir.polynomials import terms_of as terms_of
 
 Shape: TypeAlias = tuple[Size, ...]
 
+MOST_TERMS = 12
+"""A longer sum is grouped before more is built on it."""
+
 _PROOF_DEPTH = 6
+_MOST_PROOF_TERMS = 32
+_MOST_PRODUCT_TERMS = 128
+_MOST_FACTORS = 6
+_MOST_OFFSET_TERMS = 3
+_MOST_REMEMBERED_VALUES = 32
 _operations: weakref.WeakValueDictionary[tuple[str, Shape], Operation] = weakref.WeakValueDictionary()
 
 
@@ -50,8 +63,29 @@ def as_symbol(size: Size) -> Symbol | None:
     return atom if isinstance(atom, Symbol) else None
 
 
+def _group(size: Size) -> Size:
+    return _operation("group", (size,), *bounds(size)) if len(terms_of(size)) > 1 else size
+
+
+def grouped(size: Size, most_terms: int = MOST_TERMS) -> Size:
+    """The same size; if it is a long sum, as one atom, which later arithmetic neither copies nor multiplies out."""
+    return _group(size) if len(terms_of(size)) > most_terms else size
+
+
 def product(sizes: Iterable[Size]) -> Size:
-    return functools.reduce(operator.mul, sizes, 1)
+    factors = list(sizes)
+    counts = [len(factor.terms) for factor in factors if isinstance(factor, Expr)]
+    if (count := math.prod(counts)) > MOST_TERMS:
+        factors = list(map(_group if count > _MOST_PRODUCT_TERMS else grouped, factors))
+    return functools.reduce(operator.mul, factors, 1)
+
+
+def running_totals(sizes: Iterable[Size]) -> list[Size]:
+    """The sum of those before each size, and last of all the whole sum."""
+    totals: list[Size] = [0]
+    for size in sizes:
+        totals.append(grouped(totals[-1] + size, _MOST_OFFSET_TERMS))
+    return totals
 
 
 def total(sizes: Iterable[Size]) -> Size:
@@ -78,14 +112,17 @@ def within(index: Size, extent: Size) -> bool:
     return at_most(0, index) and at_most(index + 1, extent)
 
 
+@functools.lru_cache(maxsize=4096)
 def _never_negative(size: Size, depth: int) -> bool:
     low, high = bounds(size)
-    if low >= 0 or high < 0 or depth == 0:
+    if low >= 0 or high < 0 or depth == 0 or len(terms_of(size)) > _MOST_PROOF_TERMS:
         return low >= 0
     # Move one atom to the symbolic bound that makes the sum least. The newest goes first, as bounds name older atoms.
-    for atom in sorted({atom for monomial, _ in terms_of(size) for atom in monomial}, key=lambda atom: -atom.serial):
+    for atom in sorted(atoms_in([size]), key=lambda atom: -atom.serial):
+        if isinstance(atom, Symbol) and atom.below is None:
+            continue
         slope = _slope(size, atom)
-        if slope is None:
+        if slope is None or (isinstance(slope, Expr) and _as_operation(atom.size, "group")):
             continue
         least, greatest = bounds(slope)
         falls = greatest <= 0 or (least < 0 and _never_negative(-slope, depth - 2 if depth > 2 else 0))
@@ -109,7 +146,7 @@ def _limits(atom: Atom, *, upper: bool) -> Iterator[Size]:
         if atom.below is not None:
             yield atom.below - 1 if upper else int(atom.low)
     elif isinstance(atom, Operation):
-        if atom.op == ("min" if upper else "max"):
+        if atom.op in ("group", "min" if upper else "max"):
             yield from atom.operands
         elif atom.op == "%" and bounds(atom.operands[1])[0] >= 0:
             yield atom.operands[1] - 1 if upper else 0
@@ -144,6 +181,9 @@ def divide(dividend: Size, divisor: Size) -> tuple[Size, Size]:
         if (split := _divide_common_factor(rest, divisor)) is not None:
             return whole + split[0], split[1]
     return whole + _quotient(rest, divisor), _remainder(rest, divisor)
+
+
+Expr.divide = staticmethod(divide)
 
 
 def _long_division(dividend: Size, divisor: Size) -> tuple[Size, Size]:
@@ -290,6 +330,12 @@ def select(condition: Size, then: Size, otherwise: Size) -> Size:
     return _operation("select", (condition, then, otherwise), min(a, c), max(b, d))
 
 
+def _on_floats(op: str, *operands: Size) -> Size:
+    if (numbers := static(operands)) is not None:
+        return floats.compute(op, *numbers)
+    return _operation(op, operands, *floats.bounds(op, list(map(bounds, operands))))
+
+
 # Substitution
 
 _BUILDERS: dict[str, Callable[..., Size]] = {
@@ -300,6 +346,8 @@ _BUILDERS: dict[str, Callable[..., Size]] = {
     "<": less,
     "==": equal,
     "select": select,
+    "group": _group,
+    **{op: functools.partial(_on_floats, op) for op in floats.OPERATIONS},
 }
 
 
@@ -308,32 +356,56 @@ def apply(op: str, *operands: Size) -> Size:
     return _BUILDERS[op](*operands)
 
 
-def substitute(size: Size, values: Mapping[Symbol, Size], memo: dict[Atom, Size] | None = None) -> Size:
-    if not isinstance(size, Expr) or not any(symbol in values for symbol in size.symbols):
+def substitute(size: Size, values: Mapping[Symbol, Size]) -> Size:
+    keys = values.keys()
+    if not isinstance(size, Expr) or keys.isdisjoint(size.symbols):
         return size
-    memo = {} if memo is None else memo
-    for monomial, _ in size.terms:
-        for atom in monomial:
-            if atom in memo:
-                continue
-            if isinstance(atom, Symbol) and atom in values:
-                memo[atom] = values[atom]
-            elif isinstance(atom, Operation) and any(symbol in values for symbol in atom.symbols):
-                memo[atom] = apply(atom.op, *(substitute(operand, values, memo) for operand in atom.operands))
-    return recombine(replace_atoms(size, memo))
+    replacements: dict[Atom, Size] = {}
+
+    def replaced(part: Size) -> Size:
+        return (
+            part if replacements.keys().isdisjoint(atoms_in([part])) else recombine(replace_atoms(part, replacements))
+        )
+
+    for atom in atoms_under([size], lambda atom: not keys.isdisjoint(atom.symbols)):
+        assert isinstance(atom, Symbol | Operation)
+        replacements[atom] = values[atom] if isinstance(atom, Symbol) else apply(atom.op, *map(replaced, atom.operands))
+    return replaced(size)
 
 
 def evaluate(size: Size, values: Mapping[Symbol, int]) -> int:
-    result = substitute(size, values)
-    assert isinstance(result, int), f"no value for {result}"
-    return result
+    """Operations remember their values, so that each link of a long chain of sizes costs one step."""
+    if not symbols_of([size]) <= values.keys():
+        result = substitute(size, values)
+        assert isinstance(result, int), f"no value for {result}"
+        return result
+    known: dict[Atom, int] = {}
+    keys: dict[Atom, tuple[int, ...]] = {}
+
+    def is_unknown(atom: Atom) -> bool:
+        key = keys[atom] = tuple(map(values.__getitem__, atom.symbols))
+        found = atom.evaluated.get(key) if isinstance(atom, Operation) else key[0]
+        if found is not None:
+            known[atom] = found
+        return found is None
+
+    def number(part: Size) -> int:
+        return sum(factor * math.prod(map(known.__getitem__, atoms)) for atoms, factor in terms_of(part))
+
+    for atom in atoms_under([size], is_unknown):
+        assert isinstance(atom, Operation)
+        result = apply(atom.op, *map(number, atom.operands))
+        assert isinstance(result, int)
+        if len(atom.evaluated) >= _MOST_REMEMBERED_VALUES:
+            atom.evaluated.clear()
+        known[atom] = atom.evaluated[keys[atom]] = result
+    return number(size)
 
 
 def recombine(size: Size) -> Size:
     """Undo needless splits: `i // n * n + i % n` is `i`."""
     while len(terms_of(size)) > 1:
-        operations = _operations_in(size)
-        for atom in operations:
+        for atom in operations_in(size):
             if atom.op == "%":
                 dividend, divisor = atom.operands
                 merged = replace_atoms(size, {atom: dividend - dividend // divisor * divisor})
@@ -345,13 +417,19 @@ def recombine(size: Size) -> Size:
     return size
 
 
-def _operations_in(size: Size) -> list[Operation]:
-    return list({atom: None for monomial, _ in terms_of(size) for atom in monomial if isinstance(atom, Operation)})
-
-
-@functools.lru_cache(maxsize=4096)
 def _weight(size: Size) -> int:
-    return sum(1 + sum(map(_weight, atom.operands)) for atom in _operations_in(size))
+    return sum(atom.weight for atom in operations_in(size))
+
+
+def is_intricate(index: Sequence[Size]) -> bool:
+    """Whether an index has grown so, view by view, that no further one should be composed with it."""
+    terms = [monomial for position in index for monomial, _ in terms_of(position)]
+    varying = (atom for atom in atoms_in(index) if isinstance(atom, Operation) and atom.axes)
+    return (
+        len(terms) > _MOST_PRODUCT_TERMS
+        or max(map(len, terms), default=0) > _MOST_FACTORS
+        or sum(atom.weight for atom in varying) > _MOST_PRODUCT_TERMS
+    )
 
 
 # Indices
@@ -386,7 +464,7 @@ def unravel(offset: Size, shape: Sequence[Size]) -> Shape:
 
 def stride_along(size: Size, axis: Symbol) -> Size | None:
     """How much `size` grows with each step of `axis`, or None where that is not the same for all steps."""
-    if any(axis in atom.symbols for atom in _operations_in(size)):
+    if any(axis in atom.symbols for atom in operations_in(size)):
         return None
     return _slope(size, axis)
 

@@ -6,7 +6,7 @@ import dataclasses
 import hashlib
 from collections.abc import Mapping
 
-from stoker.ir.sizes import Atom, Expr, Operation, Symbol
+from stoker.ir.sizes import Atom, Expr, Operation, Symbol, evaluate
 from stoker.loops.buffers import Buffer
 from stoker.loops.scalars import Fault, Lookup, Scalar
 
@@ -38,6 +38,9 @@ class _Fingerprint:
             return self.spell(("lookup", part.scalar, part.below))
         if isinstance(part, Symbol):
             return self.spell((part.low, part.high, part.below, self._hints.get(part)))
+        if isinstance(part, Operation) and part.is_hoisted:
+            is_hinted = part.symbols <= self._hints.keys()
+            return self.spell((part.low, part.high, None, evaluate(part.size, self._hints) if is_hinted else None))
         if isinstance(part, Operation):
             return self.spell((part.op, part.operands))
         if isinstance(part, Buffer):

@@ -170,12 +170,12 @@ def extent_of(axis: Symbol) -> Size:
 
 
 def symbols_behind(formulas: Iterable[Size]) -> frozenset[Symbol]:
-    found = sizes.symbols_of(formulas)
-    return found.union(*(symbol.scalar.symbols for symbol in found if isinstance(symbol, Lookup)))
+    formulas = list(formulas)
+    return sizes.symbols_of(formulas).union(*(lookup.scalar.symbols for lookup in lookups_in(formulas)))
 
 
 def lookups_in(formulas: Iterable[Size]) -> list[Lookup]:
-    found = (symbol for symbol in sizes.symbols_of(formulas) if isinstance(symbol, Lookup))
+    found = (symbol for symbol in sizes.axes_of(formulas) if isinstance(symbol, Lookup))
     return sorted(found, key=lambda lookup: lookup.serial)
 
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 
-from stoker.ir.sizes import Atom, Operation, Size, Symbol, bounds, terms_of
+from stoker.ir import floats
+from stoker.ir.sizes import Atom, Operation, Size, Symbol, atoms_in, atoms_under, bounds, terms_of
 from stoker.native.instructions import Instructions
-from stoker.native.types import BOOL, F64, I32, I64, U32, U64, Type
+from stoker.native.types import BOOL, F32, F64, I32, I64, U32, U64, Type
 from stoker.native.values import Value
 
 _EXACT_IN_FLOAT64 = 2**51
@@ -16,18 +18,16 @@ class SizeRenderer:
     """Writes the instructions that compute sizes. `resolve` gives each symbol's value: an integer or a vector of them.
 
     Results are remembered, so a renderer serves only while its earlier instructions are in scope and its symbols keep
-    their values. `fork` gives one for an inner block. Nothing traps, even where a symbol lies outside its bounds.
+    their values. In a kernel, `hoist` gives the value of a size that the host computes. Nothing traps, even where a
+    symbol lies outside its bounds.
     """
 
-    def __init__(self, f: Instructions, resolve: Callable[[Symbol], Value]) -> None:
+    def __init__(
+        self, f: Instructions, resolve: Callable[[Symbol], Value], hoist: Callable[[Size], Value] | None = None
+    ) -> None:
         self._f = f
-        self._resolve = resolve
+        self._resolve, self._hoist = resolve, hoist
         self._atoms: dict[Atom, Value] = {}
-
-    def fork(self) -> SizeRenderer:
-        inner = SizeRenderer(self._f, self._resolve)
-        inner._atoms = dict(self._atoms)
-        return inner
 
     def __call__(self, size: Size, of: Type = I64) -> Value:
         """The value of `size`, modulo the range of the element type `of`."""
@@ -54,15 +54,28 @@ class SizeRenderer:
         return self(size, narrowest_type(size)) != 0
 
     def _atom(self, atom: Atom) -> Value:
-        if atom not in self._atoms:
+        if self._is_missing(atom):
             assert isinstance(atom, Symbol | Operation)
-            self._atoms[atom] = self._resolve(atom) if isinstance(atom, Symbol) else self._operation(atom)
+            for each in (
+                [*atoms_under(atom.operands, self._is_missing), atom] if isinstance(atom, Operation) else [atom]
+            ):
+                assert isinstance(each, Symbol | Operation)
+                self._atoms[each] = self._resolve(each) if isinstance(each, Symbol) else self._operation(each)
         return self._atoms[atom]
+
+    def _is_missing(self, atom: Atom) -> bool:
+        if self._hoist and atom not in self._atoms and isinstance(atom, Operation) and atom.is_hoisted:
+            self._atoms[atom] = self._hoist(atom.size)
+        return atom not in self._atoms
 
     def _operation(self, operation: Operation) -> Value:
         f, operands = self._f, operation.operands
+        if operation.op in floats.OPERATIONS:
+            return _on_floats(f, operation.op, *map(self, operands))
+        if operation.op == "group":
+            return self(operands[0])
         # Vectors of 32-bit integers take half the registers, and far fewer instructions to multiply or divide.
-        in_lanes = any(self._atom(symbol).type.lanes > 1 for symbol in sorted(operation.symbols, key=_serial))
+        in_lanes = any(self._atoms[atom].type.lanes > 1 for atom in atoms_in(operands))
         of = narrowest_type(*operands) if in_lanes else I64
         if operation.op == "select":
             return f.select(self.condition(operands[0]), self(operands[1], of), self(operands[2], of))
@@ -87,8 +100,36 @@ class SizeRenderer:
         return quotient if operation.op == "//" else remainder
 
 
-def _serial(atom: Atom) -> int:
-    return atom.serial
+def _on_floats(f: Instructions, op: str, *operands: Value) -> Value:
+    if op == "float":
+        return operands[0].cast(F64).bitcast(I64)
+    x, y = operands[0].bitcast(F64), operands[-1].bitcast(F64)
+    match op:
+        case "fless":
+            return x < y
+        case "fequal":
+            return x == y
+        case "ftrunc":
+            limit = float(floats.LARGEST_WHOLE)
+            return f.select(x > -limit, f.select(x < limit, x, limit), -limit).cast(I64)
+        case "fsingle":
+            result = x.cast(F32).cast(F64)
+        case "fsqrt":
+            result = f.intrinsic("sqrt", x)
+        case "ffloor" | "fceil" | "fround":
+            result = _rounded(f, op, x)
+        case _:
+            result = getattr(operator, "truediv" if op == "fdiv" else op[1:])(x, y)
+    return result.bitcast(I64)
+
+
+def _rounded(f: Instructions, op: str, x: Value) -> Value:
+    """The baseline of x86-64 has no instruction for this. From 2**52 on, a float64 counts in ones."""
+    magnitude = f.intrinsic("fabs", x)
+    nearest = f.intrinsic("copysign", f.select(magnitude < 2.0**52, magnitude + 2.0**52 - 2.0**52, magnitude), x)
+    if op == "ffloor":
+        return f.select(nearest > x, nearest - 1.0, nearest)
+    return f.intrinsic("copysign", f.select(nearest < x, nearest + 1.0, nearest), x) if op == "fceil" else nearest
 
 
 def narrowest_type(*sizes: Size) -> Type:

@@ -15,7 +15,7 @@ from stoker.onnx.structures import Item
 
 Integers: TypeAlias = Value | Sequence[Size]
 
-LONGEST_FREE_LIST = 8
+_LONGEST_FREE_LIST = 8
 
 
 class UnknownLengthError(UnsupportedError):
@@ -35,13 +35,19 @@ def for_each_length(function: Callable[[list[Item]], list[Item]], items: list[It
         lists = [item for item in items if isinstance(item, Value) and item.shape[-1:] == (length,)]
         if not lists:
             raise
+    # Pad takes two sizes for each axis.
+    longest = max(_LONGEST_FREE_LIST, *(2 * item.rank for item in items if isinstance(item, Value)))
 
     def from_length(count: int) -> list[Item]:
         def with_this_length() -> list[Item]:
             fixed: dict[int, Item] = {id(x): shaping.with_shape(x, (*x.shape[:-1], count)) for x in lists}
             return for_each_length(function, [fixed.get(id(item), item) for item in items])
 
-        if count == LONGEST_FREE_LIST:
+        if count == longest:
+            message = (
+                f"a list of sizes has {{}} entries, and one of free length may have {longest}: give its input a shape"
+            )
+            shaping.require(sizes.equal(length, count), message, length)
             return with_this_length()
         return forks.branch(sizes.equal(length, count), with_this_length, lambda: from_length(count + 1))
 

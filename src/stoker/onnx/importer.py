@@ -54,7 +54,7 @@ def import_model(model: onnx_ir.Model, ranges: Ranges) -> Model:
 
 def survey(model: onnx_ir.Model, ranges: Ranges) -> Survey:
     check_limits(model)
-    types = InputTypes(model.graph, ranges)
+    types = InputTypes(model, ranges)
     while True:
         with contextlib.suppress(_InputsChanged), Trace() as trace:
             return _Import(model, types).run(trace)
@@ -64,6 +64,7 @@ class _Import:
     def __init__(self, model: onnx_ir.Model, types: InputTypes) -> None:
         self.model, self.types = model, types
         self.scope = Scope(model, model.opset_imports, self.watch)
+        self.has_merged = False
         self.problems: list[Problem] = []
         self.unknown: set[onnx_ir.Value] = set()
         """Values that a problem has left without a type."""
@@ -72,11 +73,13 @@ class _Import:
 
     def watch(self, node: Node) -> None:
         if isinstance(node.primitive, Require) and self.types.merge_for(node.primitive.condition):
-            raise _InputsChanged
+            self.has_merged = True
         # `mask[arange(batch), ...]` pairs two batches row by row, though it would also run with a longer mask.
         rows = node.inputs[1].primitive if isinstance(node.primitive, Gather) else None
         is_paired = isinstance(rows, Index) and rows.formula == AXES[0].size
-        if is_paired and self.types.merge_for(equal(node.inputs[0].shape[0], node.output.shape[0])):
+        if is_paired and self.types.has_attention:
+            self.has_merged |= self.types.merge_for(equal(node.inputs[0].shape[0], node.output.shape[0]))
+        if self.has_merged and self.types.has_attention:
             raise _InputsChanged
         # Exporters' formulas for a convolution's size agree with the true one only where there is an output.
         if isinstance(node.primitive, Conv) and self.types.rule_out_zero(node.output.shape[2:]):
@@ -87,6 +90,8 @@ class _Import:
         inputs = {source.name or "": x for source in graph_inputs(graph) if (x := self.input(source)) is not None}
         for node in graph:
             self.node(node)
+        if self.has_merged:
+            raise _InputsChanged
         outputs = {name: value for source in graph.outputs for name, value in self.output(source).items()}
         model = Model(
             trace.finish([*inputs.values(), *self.assumed], list(outputs.values())), tuple(inputs), tuple(outputs)

@@ -1,7 +1,8 @@
 """The types of a model's inputs, and which of their free axes are one and the same.
 
 Exporters give one name to dimensions that differ, so each axis starts with a symbol of its own. Axes of one name are
-merged only when the graph turns out to need them equal.
+merged only when the graph turns out to need them equal. Attention is matched by how its sizes are spelt, so in a model
+that has it, broadcasting one against the other is need enough.
 """
 
 from __future__ import annotations
@@ -17,14 +18,18 @@ from stoker.errors import OptionError, UnsupportedError
 from stoker.ir import sizes
 from stoker.ir.graph import TensorType
 from stoker.ir.sizes import LARGEST, Size, Symbol
+from stoker.ir.trace import current
 from stoker.onnx.tensors import dtype_of
 
 Ranges: TypeAlias = Mapping[str, tuple[Sequence[int], Sequence[int]]]
 """The least and the greatest shape of some inputs."""
 
 _PLACEHOLDER_NAMES = frozenset({"", "?", "-1", "None", "*"})
-# Every merge restarts the import, so a name that has proved true this often is believed everywhere.
+# Around attention every merge restarts the import, so a name that has proved true this often is believed everywhere.
 _MERGES_BEFORE_TRUST = 3
+_MOST_COMPARED_AXES = 16
+_PRODUCTS = ("MatMul", "Gemm", "Conv", "Einsum", "Attention")
+_MOST_NODES_AFTER_SOFTMAX = 4
 
 
 def graph_inputs(graph: onnx_ir.Graph) -> list[onnx_ir.Value]:
@@ -44,6 +49,22 @@ def declared_shape(value: onnx_ir.Value) -> list[int | str | None] | None:
     ]
 
 
+def keeps_spelling(symbol: Symbol) -> bool:
+    """Whether this is an input's axis in a model with matrix products, whose fast kernels need plainly spelt sizes."""
+    return current().knows((keeps_spelling, symbol))
+
+
+def _is_product(node: onnx_ir.Node) -> bool:
+    return any(word in node.op_type for word in _PRODUCTS)
+
+
+def _is_attention(node: onnx_ir.Node) -> bool:
+    followers = {node} if node.op_type == "Softmax" else set()
+    for _ in range(_MOST_NODES_AFTER_SOFTMAX):
+        followers |= {user for each in followers for value in each.outputs for user in value.consumers()}
+    return "Attention" in node.op_type or any(map(_is_product, followers))
+
+
 @dataclass(eq=False)
 class _Axis:
     symbol: Symbol
@@ -51,7 +72,11 @@ class _Axis:
 
 
 class InputTypes:
-    def __init__(self, graph: onnx_ir.Graph, ranges: Ranges) -> None:
+    def __init__(self, model: onnx_ir.Model, ranges: Ranges) -> None:
+        graph = model.graph
+        bodies: list[onnx_ir.Graph | onnx_ir.Function] = [graph, *model.functions.values()]
+        nodes = [node for body in bodies for node in onnx_ir.traversal.RecursiveGraphIterator(body)]
+        self.has_attention, self._has_products = any(map(_is_attention, nodes)), any(map(_is_product, nodes))
         inputs = {value.name or "": value for value in graph_inputs(graph)}
         for name in ranges.keys() - inputs.keys():
             raise OptionError(
@@ -62,6 +87,8 @@ class InputTypes:
         self._ranges = ranges
         self._shapes: dict[onnx_ir.Value, list[int | _Axis]] = {}
         self._axes: dict[Symbol, list[_Axis]] = {}
+        self._owners: dict[Symbol, _Axis] = {}
+        """An axis that has, or once had, each symbol."""
         self._merges: collections.Counter[str] = collections.Counter()
 
     def type_of(self, value: onnx_ir.Value) -> TensorType:
@@ -70,6 +97,9 @@ class InputTypes:
             raise UnsupportedError("an engine's inputs must be tensors with an element type")
         if value not in self._shapes:
             self._shapes[value] = self._shape_of(value)
+        for axis in self._shapes[value]:
+            if self._has_products and isinstance(axis, _Axis):
+                current().once((keeps_spelling, axis.symbol), tuple)
         shape = (axis if isinstance(axis, int) else axis.symbol.size for axis in self._shapes[value])
         return TensorType(dtype_of(kind.dtype), tuple(shape))
 
@@ -99,12 +129,17 @@ class InputTypes:
             label = axis if isinstance(axis, str) else None
             symbol = Symbol(label or f"{name}_{position}", int(low), int(high))
             free = _Axis(symbol, None if label in self._untrusted else label)
-            self._axes[symbol] = [free]
+            self._axes[symbol], self._owners[symbol] = [free], free
             shape.append(free)
         return shape
 
     def merge_for(self, condition: Size) -> bool:
         """Merge the axes of one name whose equality is all that a condition asks of them. Says whether any were."""
+        involved = sizes.symbols_of([condition])
+        if len(involved) > _MOST_COMPARED_AXES and not self.has_attention:
+            return False
+        merged_since = (symbol for symbol in involved if symbol in self._owners and symbol not in self._axes)
+        condition = sizes.substitute(condition, {symbol: self._owners[symbol].symbol.size for symbol in merged_since})
         groups = collections.defaultdict(list)
         for symbol in sorted(sizes.symbols_of([condition]) & self._axes.keys(), key=lambda symbol: symbol.serial):
             if (name := self._axes[symbol][0].shared_name) is not None:
@@ -112,14 +147,25 @@ class InputTypes:
         met = {name: group for name, group in groups.items() if len(group) > 1}
         if not met:
             return False
-        rest = sizes.substitute(condition, {other: group[0].size for group in met.values() for other in group[1:]})
-        left = sizes.symbols_of([rest])
-        merged = [self._merge(name, group) for name, group in met.items() if rest != 0 and group[0] not in left]
-        return any(merged)
+        joined = {symbol: group[0].size for group in met.values() for symbol in group}
+
+        def holds_for_any(group: list[Symbol], values: Mapping[Symbol, Size]) -> bool:
+            rest = sizes.substitute(condition, values)
+            return rest != 0 and group[0] not in sizes.symbols_of([rest])
+
+        merged = False
+        for name, group in met.items():
+            if holds_for_any(group, joined):
+                may_be_one = [] if self.has_attention else [symbol for symbol in group if symbol.low <= 1]
+                broadcast = [symbol for symbol in may_be_one if holds_for_any(group, joined | {symbol: 1})]
+                merged |= self._merge(name, [symbol for symbol in group if symbol not in broadcast])
+        return merged
 
     def _merge(self, name: str, group: list[Symbol]) -> bool:
+        if len(group) < 2:
+            return False
         self._merges[name] += 1
-        if self._merges[name] >= _MERGES_BEFORE_TRUST:
+        if self.has_attention and self._merges[name] >= _MERGES_BEFORE_TRUST:
             group = [symbol for symbol, axes in self._axes.items() if axes[0].shared_name == name]
         low, high = max(symbol.low for symbol in group), min(symbol.high for symbol in group)
         if low > high:
@@ -141,5 +187,6 @@ class InputTypes:
 
     def _replace(self, old: Sequence[Symbol], new: Symbol) -> None:
         self._axes[new] = [axis for symbol in old for axis in self._axes.pop(symbol)]
+        self._owners[new] = self._axes[new][0]
         for axis in self._axes[new]:
             axis.symbol = new

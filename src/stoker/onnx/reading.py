@@ -17,6 +17,7 @@ from google.protobuf.message import DecodeError
 
 from stoker.errors import ModelError
 from stoker.files.mistaken import what_folder_is, what_it_is
+from stoker.onnx.external import find_external_data
 from stoker.onnx.upgrading import upgraded
 
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto | onnx_ir.Model
@@ -129,7 +130,7 @@ def _deserialize(proto: onnx.ModelProto, what: str, path: Path | None) -> onnx_i
             cause = cause.__cause__
         raise ModelError(f"{what} is not a valid ONNX model: {str(cause)[:300]}\n  Export it again.") from error
     if folder is not None:
-        onnx_ir.external_data.set_base_dir(model.graph, folder)
+        find_external_data(model, folder)
     # Of two imports of one opset the last counts, as in onnxruntime.
     imports = [(domain_named(entry.domain), entry.version) for entry in proto.opset_import]
     model.opset_imports.pop("ai.onnx", None)

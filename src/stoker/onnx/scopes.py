@@ -143,7 +143,7 @@ class Scope:
             return attribute_value(attribute)
         graph = attribute.as_graph()
         ranks = tuple(len(value.shape or ()) for value in graph_inputs(graph))
-        return Body(ranks, len(graph.outputs), functools.partial(self.trace_graph, graph))
+        return Body(ranks, len(graph.outputs), functools.partial(self.trace_graph, graph), _only_appends(graph))
 
     def _call(
         self, function: onnx_ir.Function, inputs: Sequence[Item | None], arguments: Mapping[str, onnx_ir.Attr]
@@ -174,3 +174,14 @@ class Scope:
         )
         problem = Problem(fact, step, node_name(node), node.op_type, inputs, is_unsupported)
         return UnsupportedNodeError(problem) if is_unsupported else NodeError(problem)
+
+
+def _only_appends(body: onnx_ir.Graph) -> bool:
+    def appends(before: onnx_ir.Value, after: onnx_ir.Value) -> bool:
+        node = after.producer()
+        if node is None or (domain_named(node.domain), node.op_type) != ("", "SequenceInsert"):
+            return False
+        return len(node.inputs) == 2 and node.inputs[0] is before and len(before.uses()) == 1 and not after.uses()
+
+    carried = graph_inputs(body)[2:]
+    return len(body.outputs) - 1 == len(carried) > 0 and all(map(appends, carried, body.outputs[1:]))

@@ -85,6 +85,8 @@ class Body:
     """As declared, or else 0."""
     output_count: int
     trace: Callable[[Sequence[Item]], list[Item]]
+    only_appends: bool = False
+    """Whether, as a Loop's, it does nothing with each value that it carries but add a tensor at its end."""
 
     @property
     def input_count(self) -> int:

@@ -10,7 +10,7 @@ import heapq
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from stoker.ir import primitives as p
 from stoker.ir import sizes
@@ -26,11 +26,13 @@ from stoker.optimize.scores import stored_for_scores
 
 ANCHORS = (p.MatMul, p.Conv, p.Attention)
 _GENERATORS = (p.Index, p.Sizes)
-_INLINABLE = (p.Map, p.Ensure, p.Pad, p.Concat, p.Gather, p.Reduce, p.View, p.Reshape, *_GENERATORS)
+_LOOKUPS = (p.Pad, p.Concat, p.Gather)
+_INLINABLE = (p.Map, p.Ensure, *_LOOKUPS, p.Reduce, p.View, p.Reshape, *_GENERATORS)
 
 # These keep kernels quick to compile, and the recursion over their expressions shallow.
 _MAX_DEPTH = 48
 _MAX_NODES = 256
+_MAX_LOOKUPS = 6
 _MAX_MASKED_PARTS = 4
 _MAX_MASKED_ELEMENTS = 1 << 16
 # A row kernel gives each row to one thread or block, so it does not pay for very long rows.
@@ -69,6 +71,8 @@ class _Read:
     times: float
     """How many elements are computed for this read, at the usual sizes."""
     depth: int
+    lookups: int = 0
+    """How many of the nodes on the way decide, element by element, what is read."""
 
 
 def fuse(graph: Graph, hints: Mapping[Symbol, int]) -> Fusion:
@@ -222,7 +226,8 @@ class _Fuser:
 
     def _read(self, value: Value, reader: _Read, index: Shape, times: float | None = None) -> None:
         if value.node in self.positions:
-            read = _Read(reader.kernel, index, reader.times if times is None else times, reader.depth + 1)
+            times = reader.times if times is None else times
+            read = _Read(reader.kernel, index, times, reader.depth + 1, reader.lookups)
             known = self.reads[value].get((read.kernel, index))
             if known is None or known.depth < read.depth:
                 self.reads[value][read.kernel, index] = read
@@ -284,7 +289,7 @@ class _Fuser:
             reads = [self._start(node, value.shape, takes_reductions=True)]
         for read in reads:
             read.kernel.nodes += 1
-            self._read_operands(node, read)
+            self._read_operands(node, replace(read, lookups=read.lookups + isinstance(node.primitive, _LOOKUPS)))
 
     def _is_pooled(self, value: Value) -> bool:
         """Whether it is a reduction with its spent axes dropped, which can be computed straight into any place."""
@@ -305,10 +310,12 @@ class _Fuser:
         value, primitive = node.output, node.primitive
         if isinstance(primitive, _GENERATORS) or not reads:
             return True
-        if any(read.depth > _MAX_DEPTH for read in reads):
+        if any(read.depth > _MAX_DEPTH or sizes.is_intricate(read.index) for read in reads):
             return False
         if indexing.is_view(value):
             return True
+        if isinstance(primitive, _LOOKUPS) and any(read.lookups >= _MAX_LOOKUPS for read in reads):
+            return False
         if any(read.kernel.pins != node.origin.pins or read.kernel.nodes > _MAX_NODES for read in reads):
             return False
         budget = _CHEAP_GENERATED_STEPS if value in self.generated else _CHEAP_STEPS

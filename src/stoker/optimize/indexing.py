@@ -28,7 +28,7 @@ class Space:
 
 
 def loop_axes_in(index: Sequence[Size]) -> frozenset[Symbol]:
-    return frozenset(symbol for symbol in sizes.symbols_of(index) if symbol.below is not None)
+    return sizes.axes_of(index)
 
 
 def broadcast_index(operand: Value, index: Sequence[Size]) -> Shape:

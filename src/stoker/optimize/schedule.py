@@ -99,6 +99,7 @@ class _Scheduler:
         self.open_nest: tuple[Step, OpenNest] | None = None
         self.reserved: dict[Value, Placement] = {}
         self.copies: dict[tuple[Value, DType, tuple[int, ...]], Placement] = {}
+        self.parts: dict[Node, dict[Value, Placement]] = {}
         late = frozenset().union(*(node.primitive.defines for node in graph.nodes))
         self.wholes = {
             part: node
@@ -166,7 +167,9 @@ class _Scheduler:
         if node in self.growing:
             return None
         placement = self._place(node.output, order)
-        return _parts(node, placement)[node.inputs.index(value)] if placement.buffer.dtype == dtype else None
+        if node not in self.parts:
+            self.parts[node] = dict(reversed(list(zip(node.inputs, _parts(node, placement), strict=True))))
+        return self.parts[node][value] if placement.buffer.dtype == dtype else None
 
     def _new_buffers(self, values: Sequence[Value]) -> tuple[Buffer, ...]:
         placements = [laid_out(value, value.dtype) for value in values]
@@ -404,11 +407,11 @@ class _Scheduler:
 def _parts(concat: Node, placement: Placement) -> list[Placement]:
     """Where each operand of a concatenation lies inside it."""
     assert isinstance(concat.primitive, p.Concat)
-    axis, offset, found = concat.primitive.axis, placement.offset, []
-    for part in concat.inputs:
+    axis, found = concat.primitive.axis, []
+    for part, start in zip(concat.inputs, sizes.running_totals(x.shape[axis] for x in concat.inputs), strict=False):
         strides = tuple(0 if n == 1 else stride for n, stride in zip(part.shape, placement.strides, strict=True))
+        offset = placement.offset + start * placement.strides[axis]
         found.append(Placement(placement.buffer, part.shape, strides, offset))
-        offset = offset + part.shape[axis] * placement.strides[axis]
     return found
 
 

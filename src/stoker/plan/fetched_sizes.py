@@ -81,8 +81,12 @@ class FetchedSizes:
         for launch in launches:
             maps = (each for each in launch.arguments if isinstance(each, TensorMap))
             described = (size for each in maps for size in (each.offset, *each.shape, *each.strides))
-            is_late = self._needs([*launch.grid, *launch.arguments, *described])
-            if (found := self._target.with_fetched_sizes(launch, self._places) if is_late else launch) is None:
+            late = [
+                x for x in (*launch.grid, *launch.arguments, *described) if isinstance(x, Expr) and self._needs([x])
+            ]
+            if any(atom.is_hoisted and self._needs([atom.size]) for size in late for atom in sizes.operations_in(size)):
+                return None
+            if (found := self._target.with_fetched_sizes(launch, self._places) if late else launch) is None:
                 return None
             result.append(found)
         return tuple(result)

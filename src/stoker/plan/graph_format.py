@@ -96,6 +96,8 @@ class _Encoder:
                 nodes = list(map(self._node, item.nodes))
                 return {"inputs": inputs, "nodes": nodes, "outputs": list(map(self._use, item.outputs))}
             case Expr():
+                for atom in sizes.atoms_under([item], lambda atom: atom not in self._atoms):
+                    self._atom(atom)
                 return [[coefficient, *map(self._atom, monomial)] for monomial, coefficient in item.terms]
             case Atom():
                 return self._atom(item)

@@ -13,6 +13,8 @@ from stoker.plan.commands import Operand
 from stoker.plan.emitting import Emitter, Ledger, at_nodes, spelled
 from stoker.runtime import abi
 
+_MOST_INPUTS_SHOWN = 6
+
 
 class Shapes(Emitter):
     """A size is early if it depends only on the inputs' shapes, the threads, and the values of shape inputs."""
@@ -21,6 +23,7 @@ class Shapes(Emitter):
         super().__init__(ledger, abi.SHAPES)
         self._records = dict(zip(program.inputs + program.outputs, records, strict=False))
         self._early = {THREADS}
+        self._holders: dict[Symbol, list[int]] = {}
         self.state[abi.Word.ARENA_BYTES] = 0
         self._bind_axes(program.inputs)
         self.reads = self._read_shape_inputs(program)
@@ -49,11 +52,12 @@ class Shapes(Emitter):
 
     def _bind_axes(self, inputs: Sequence[Buffer]) -> None:
         first_seen: dict[Symbol, str] = {}
-        for buffer in inputs:
+        for at, buffer in enumerate(inputs):
             for axis, extent in enumerate(buffer.shape):
                 symbol = sizes.as_symbol(extent)
                 if symbol is None:
                     continue
+                self._holders.setdefault(symbol, []).append(at)
                 word = self._records[buffer] + 2 + axis
                 given, kept = self.state[word], self.ledger.word_of(symbol)
                 place = f"axis {axis} ('{symbol.name}') of input '{buffer.name}' is {spelled(Operand(word))}"
@@ -83,9 +87,8 @@ class Shapes(Emitter):
 
     def _check(self, check: Check) -> None:
         text = at_nodes(check.origin, check.message.format(*(spelled(self.size(value)) for value in check.values)))
-        involved = sizes.symbols_of([check.condition])
-        for buffer in self._inputs:
-            if not involved.isdisjoint(sizes.symbols_of(buffer.shape)):
-                shape = ", ".join(spelled(self.size(extent)) for extent in buffer.shape)
-                text += f"\n  Input '{buffer.name}' has shape [{shape}]."
+        involved = {at for symbol in sizes.symbols_of([check.condition]) for at in self._holders.get(symbol, ())}
+        for buffer in (self._inputs[at] for at in sorted(involved)[-_MOST_INPUTS_SHOWN:]):
+            shape = ", ".join(spelled(self.size(extent)) for extent in buffer.shape)
+            text += f"\n  Input '{buffer.name}' has shape [{shape}]."
         self.return_if(self.render(check.condition) == 0, self.ledger.message(text, blames_input=True))

@@ -84,6 +84,8 @@ def _locked(path: Path) -> Iterator[None]:
         fcntl.flock(folder, fcntl.LOCK_EX)
         yield
     finally:
+        # Closing would not do, since a process forked in the meantime shares the lock.
+        fcntl.flock(folder, fcntl.LOCK_UN)
         os.close(folder)
 
 

@@ -6,11 +6,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from stoker.errors import ModelError, UnsupportedError
-from stoker.ir import control, shaping, sizes
-from stoker.ir.dtypes import BOOL
-from stoker.ir.graph import Value
+from stoker.ir import control, functions, shaping, sizes
+from stoker.ir.dtypes import BOOL, FLOATS
+from stoker.ir.folding import MAX_HOST_ELEMENTS
+from stoker.ir.graph import Node, Value
+from stoker.ir.primitives import HostCall, RandomState
 from stoker.ir.sizes import Size
-from stoker.ir.trace import current
+from stoker.ir.trace import Trace, current
 from stoker.onnx import forks
 from stoker.onnx.axes import integer
 from stoker.onnx.registry import onnx_op
@@ -167,7 +169,63 @@ def loop(trips: Value | int = control.FOREVER, enter: Value | int = 1, *state: I
         again, *results = body.trace([number, shaping.from_sizes([1], (1,) * body.input_ranks[1], BOOL), *carried])
         return Round(results[: len(state)], tensors(results[len(state) :]), integer(*tensors([again])))
 
-    return repeat(step, integer(trips), integer(enter), 0, state)
+    limit, enters = integer(trips), integer(enter)
+    lists = [item for item in state if isinstance(item, Listed) and not item.items]
+    if body.only_appends and len(lists) == len(state) and (collected := _collected(step, limit, enters, lists)):
+        return collected
+    return repeat(step, limit, enters, 0, state)
+
+
+def _collected(step: Step, limit: Size, enter: Size, empty: Sequence[Listed]) -> list[Item] | None:
+    """The sequences that a loop fills, as its stacked rows. Carrying them would copy them whole in every round.
+
+    Rows need one shape. Where the items differ, a first loop finds their shapes, provided that this is little work.
+    """
+    ragged: list[frozenset[int]] = []
+
+    def items_at(iteration: Size) -> tuple[list[Value], Size]:
+        result = step(iteration, empty)
+        return [x for item in result.state for x in tensors_of(item)], result.again
+
+    def measure(iteration: Size, _: Sequence[Value]) -> control.Round:
+        items, again = items_at(iteration)
+        local = sizes.symbols_of([iteration]).union(*(node.primitive.defines for node in current().nodes))
+        ragged[:] = [frozenset(at for at, n in enumerate(x.shape) if sizes.symbols_of([n]) & local) for x in items]
+        return control.Round([], [shaping.from_sizes(x.shape) for x in items], again)
+
+    with Trace(nested=True) as trial:
+        shapes = control.loop(measure, [], limit=limit, enter=enter)
+    is_light = all(_is_light(node) for x in shapes[:1] if x.primitive for node in x.primitive.bodies[0].nodes)
+    if len(shapes) != len(empty) or (any(ragged) and not is_light):
+        return None
+    if any(ragged):
+        current().adopt(trial)
+    largest = [
+        control.read_sizes(functions.maximum(functions.reduce("max", table, [0]), 0), low=0, high=sizes.LARGEST)
+        if axes
+        else ()
+        for table, axes in zip(shapes, ragged, strict=True)
+    ]
+
+    def collect(iteration: Size, _: Sequence[Value]) -> control.Round:
+        items, again = items_at(iteration)
+        rows = [
+            padded_to(x, [most[at] if at in axes else n for at, n in enumerate(x.shape)])
+            for x, most, axes in zip(items, largest, ragged, strict=True)
+        ]
+        return control.Round([], rows, again)
+
+    stacks = control.loop(collect, [], limit=limit, enter=enter)
+    return [
+        Stacked(data, shaping.with_shape(table, (data.shape[0], table.shape[1])) if axes else None, axes)
+        for data, table, axes in zip(stacks, shapes, ragged, strict=True)
+    ]
+
+
+def _is_light(node: Node) -> bool:
+    """Whether it only computes on sizes, and so gives the same again at next to no cost."""
+    is_small = all(x.dtype not in FLOATS and sizes.at_most(x.count, MAX_HOST_ELEMENTS) for x in node.outputs)
+    return is_small and not node.primitive.bodies and not isinstance(node.primitive, HostCall | RandomState)
 
 
 def slice_at(x: Value, position: Size) -> Value:

@@ -30,17 +30,18 @@ def _span(extent: Size, start: Size, end: Size, step: Size) -> tuple[Size, Size]
     backward = sizes.less(step, 0)
 
     def place(position: Size, low: Size, high: Size) -> Size:
-        if isinstance(position, int) and abs(position) >= _FAR:
+        if isinstance(position, int) and abs(position) >= sizes.LARGEST:
             return high if position > 0 else sizes.minimum(low, high)
         return sizes.clamp(from_start(position, extent), low, high)
 
     # onnxruntime takes the greatest integer for the far end in either direction.
-    end = sizes.select(backward * sizes.less_equal(_FAR, end), -sizes.LARGEST, end)
+    is_far = sizes.either(sizes.equal(end, _FAR), sizes.less(sizes.LARGEST, end))
+    end = sizes.select(backward * is_far, -sizes.LARGEST, sizes.LARGEST if end == _FAR else end)
     first, last = place(start, 0, extent - backward), place(end, -backward, extent - backward)
     stride = sizes.select(backward, -sizes.maximum(step, -sizes.LARGEST), sizes.minimum(step, sizes.LARGEST))
     length = sizes.maximum(sizes.ceil_div(sizes.select(backward, first - last, last - first), stride), 0)
     # Where the slice is not empty a forward start needs no upper limit, and without one it stays a plain number.
-    is_plain = backward == 0 and isinstance(start, int) and 0 <= start < _FAR
+    is_plain = backward == 0 and isinstance(start, int) and 0 <= start < sizes.LARGEST
     if is_plain and not isinstance(extent, int):
         return start, sizes.maximum(sizes.ceil_div(last - start, stride), 0)
     return first, length

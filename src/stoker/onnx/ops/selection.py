@@ -23,7 +23,10 @@ def top_k(x: Value, k: Value | int, *, axis: int, largest: bool = True, **ignore
 
 @onnx_op("NonZero")
 def non_zero(x: Value) -> Value:
-    offsets = shaping.unsqueeze(control.compact(_flat(functions.cast(x, BOOL))), 0)
+    # Old exporters spell a range as the positions of a tensor of ones.
+    is_full = functions.scalar_constant(x) not in (None, 0)
+    offsets = shaping.iota((x.count,), 0) if is_full else control.compact(_flat(functions.cast(x, BOOL)))
+    offsets = shaping.unsqueeze(offsets, 0)
     if x.rank <= 1:
         return offsets
     strides, extents = (shaping.from_sizes(part, (x.rank, 1)) for part in (sizes.strides_of(x.shape), x.shape))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from stoker.errors import ModelError, UnsupportedError
 from stoker.ir import control, functions, shaping, sizes
-from stoker.ir.dtypes import BOOL, FLOAT32
+from stoker.ir.dtypes import BOOL, FLOAT32, INT64
 from stoker.ir.graph import Value
 from stoker.ir.sizes import Size
 from stoker.onnx import forks
@@ -122,14 +122,51 @@ def sequence_erase(item: Item, position: Value | int = -1) -> TensorSequence:
 
 
 @onnx_op("SplitToSequence")
-def split_to_sequence(x: Value, split: Value | None = None, *, axis: int, keepdims: bool) -> TensorSequence:
+def split_to_sequence(x: Value, split: Value | None = None, *, axis: int, keepdims: bool) -> Item:
     axis = x.resolve_axis(axis)
     if split is not None and split.rank > 0:
-        return Listed(x.dtype, tuple(split_into(x, extents(split), axis)))
-    extent, chunk = x.shape[axis], 1 if split is None else integer(split)
+        return _split_by_lengths(x, split, axis)
+    chunk = 1 if split is None else integer(split)
     shaping.require(sizes.less(0, chunk), "cannot split into chunks of length {}", chunk)
+    # The standard ignores `keepdims` beside a split. PyTorch's `unbind` counts on onnxruntime, which does not.
+    (sequence,) = forks.branch(
+        0 if keepdims else sizes.equal(chunk, 1),
+        lambda: [_chunks(x, 1, axis, is_squeezed=True)],
+        lambda: [_chunks(x, chunk, axis)],
+    )
+    return sequence
+
+
+def _split_by_lengths(x: Value, split: Value, axis: int) -> TensorSequence:
+    count, extent = split.count, x.shape[axis]
+    if isinstance(count, int) and count <= _MOST_LISTED:
+        return Listed(x.dtype, tuple(split_into(x, extents(split), axis)))
+    lengths, message = shaping.reshape(functions.cast(split, INT64), (count,)), "cannot split an axis of length {} into"
+    if isinstance(chunk := functions.scalar_constant(split), int) and chunk > 0:
+        shaping.require(sizes.equal(count * chunk, extent), f"{message} {{}} parts of {chunk}", extent, count)
+        parts = shaping.reshape(x, shaping.with_extent(x.shape, axis, count, chunk))
+        return Stacked(shaping.move_axis(parts, axis, 0))
+    bounded = functions.where(lengths < 0, extent + 1, functions.minimum(lengths, extent + 1))
+    total, longest = (control.read_size(functions.reduce(op, bounded, [0])) for op in ("add", "max"))
+    shaping.require(sizes.equal(total, extent), f"{message} these {{}} parts", extent, count)
+    longest = sizes.clamp(longest, 0, extent)
+    starts = shaping.unsqueeze(functions.prefix_scan("add", lengths, 0) - lengths, 1)
+    positions = functions.minimum(starts + shaping.iota((count, longest), 1), extent - 1)
+    return _with_lengths(
+        shaping.move_axis(shaping.take(x, positions, axis), axis, 0), shaping.unsqueeze(lengths, 1), axis
+    )
+
+
+def _with_lengths(data: Value, lengths: Value, axis: int) -> Stacked:
+    """The sequence whose items have these lengths, a column, along `axis`."""
+    is_ragged = functions.equal(shaping.iota((1, data.rank - 1), 1), axis)
+    return Stacked(data, functions.where(is_ragged, lengths, Stacked(data).item_shapes()), frozenset({axis}))
+
+
+def _chunks(x: Value, chunk: Size, axis: int, *, is_squeezed: bool = False) -> TensorSequence:
+    extent = x.shape[axis]
     chunk = chunk if chunk == 1 else sizes.maximum(sizes.minimum(chunk, extent), 1)
-    count, is_squeezed = sizes.ceil_div(extent, chunk), split is None and not keepdims
+    count = sizes.ceil_div(extent, chunk)
     if isinstance(count, int) and count <= _MOST_LISTED:
         items = split_into(x, [sizes.minimum(chunk, extent - at * chunk) for at in range(count)], axis)
         return Listed(x.dtype, tuple(shaping.squeeze(item, axis) if is_squeezed else item for item in items))
@@ -139,9 +176,9 @@ def split_to_sequence(x: Value, split: Value | None = None, *, axis: int, keepdi
     data = shaping.move_axis(shaping.reshape(padded, shaping.with_extent(x.shape, axis, count, chunk)), axis, 0)
     if count * chunk == extent:
         return Stacked(data)
-    last = shaping.indexed((count, 1), lambda at, _: sizes.minimum(chunk, extent - at * chunk))
-    shapes = functions.where(functions.equal(shaping.iota((count, x.rank), 1), axis), last, Stacked(data).item_shapes())
-    return Stacked(data, shapes, frozenset({axis}))
+    return _with_lengths(
+        data, shaping.indexed((count, 1), lambda at, _: sizes.minimum(chunk, extent - at * chunk)), axis
+    )
 
 
 @onnx_op("ConcatFromSequence", structures=True)

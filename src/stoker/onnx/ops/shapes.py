@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,10 +10,11 @@ from stoker.errors import ModelError
 from stoker.ir import control, functions, shaping, sizes
 from stoker.ir.dtypes import FLOAT32, FLOAT64, FLOATS, INT64, Array, working_dtype
 from stoker.ir.graph import Value
-from stoker.ir.sizes import Size
+from stoker.ir.sizes import Shape, Size
 from stoker.ir.trace import constant
 from stoker.onnx import forks
 from stoker.onnx.axes import Integers, extents, integer, integers, marked, pick, resolved, without_axes
+from stoker.onnx.inputs import keeps_spelling
 from stoker.onnx.registry import onnx_op
 from stoker.onnx.structures import Item
 from stoker.onnx.tensors import dtype_of
@@ -86,12 +86,7 @@ def size_of(x: Value) -> Value:
 def reshape(x: Value, shape: Integers, *, allowzero: bool = False) -> Value:
     asked = integers(shape)
     message = f"cannot reshape {shaping.braces(x.shape)} to {shaping.braces(asked)}"
-    target = list(asked)
-    for axis, size in enumerate(asked):
-        # A size that is computed from shapes means itself: if it is 0, so is the number of elements.
-        if not allowzero and (isinstance(size, int) or not sizes.at_most(0, size)):
-            copied = x.shape[axis] if axis < x.rank else -2
-            target[axis] = sizes.select(sizes.equal(size, 0), copied, size)
+    target = list(asked) if allowzero else [_copied_if_zero(x, asked, axis, message) for axis in range(len(asked))]
     inferred = [sizes.equal(size, -1) for size in target]
     known = [sizes.select(is_inferred, 1, size) for is_inferred, size in zip(inferred, target, strict=True)]
     valid = sizes.less_equal(sizes.total(inferred), 1) * sizes.product(sizes.less_equal(0, size) for size in known)
@@ -101,6 +96,27 @@ def reshape(x: Value, shape: Integers, *, allowzero: bool = False) -> Value:
     result = [sizes.select(is_inferred, rest, size) for is_inferred, size in zip(inferred, known, strict=True)]
     shaping.require(sizes.equal(x.count, sizes.product(result)), message, *x.shape, *asked)
     return shaping.reshape(x, result)
+
+
+def _copied_if_zero(x: Value, asked: Shape, axis: int, message: str) -> Size:
+    """A size of 0 stands for x's own on that axis."""
+    size, copied = asked[axis], x.shape[axis] if axis < x.rank else -2
+    is_zero = sizes.equal(size, 0)
+    if isinstance(size, int) or not sizes.at_most(0, size):
+        return sizes.select(is_zero, copied, size)
+    # A size computed from shapes means itself, unless a copy would differ and could suit the number of elements.
+    if is_zero == 0 or axis >= x.rank or copied % size == 0:
+        return size
+    others = sizes.product(asked[:axis] + asked[axis + 1 :])
+    suits = sizes.equal(others, 0) if x.count % size == 0 and sizes.at_most(0, others) else 1
+    copies = is_zero * sizes.less(0, copied) * suits
+    names = {symbol.name for symbol in sizes.symbols_of(x.shape)}
+    if all(map(keeps_spelling, size.symbols)) and any(symbol.name in names for symbol in size.symbols):
+        shaping.require(
+            1 - copies, f"{message}, where the size that came out as 0 would copy an axis", *x.shape, *asked
+        )
+        return size
+    return sizes.select(copies, copied, size)
 
 
 def _share(x: Value, taken: Sequence[Size]) -> Size:
@@ -187,6 +203,8 @@ def split_node(
     x: Value, split: Integers = (), *, axis: int = 0, num_outputs: int | None = None, output_count: int
 ) -> list[Value]:
     extent = x.shape[x.resolve_axis(axis)]
+    if isinstance(split, Value) and not isinstance(split.count, int) and not num_outputs:
+        split = shaping.with_shape(split, (output_count,))
     lengths = extents(split)
     if not lengths:
         count = num_outputs or output_count
@@ -200,7 +218,7 @@ def split_into(x: Value, lengths: Sequence[Size], axis: int) -> list[Value]:
     extent = x.shape[x.resolve_axis(axis)]
     message = f"cannot split an axis of length {{}} into {shaping.braces(lengths)}"
     shaping.require(sizes.equal(sizes.total(lengths), extent), message, extent, *lengths)
-    starts = itertools.accumulate(lengths, initial=0)
+    starts = sizes.running_totals(lengths)
     return [shaping.narrow(x, axis, start, length) for start, length in zip(starts, lengths, strict=False)]
 
 

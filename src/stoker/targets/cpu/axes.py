@@ -45,13 +45,11 @@ def _drops(groups: Sequence[_Axes]) -> Iterator[_Change]:
 
 
 def _divisions(size: Size) -> Iterator[Operation]:
-    for monomial, _ in sizes.terms_of(size):
-        for atom in monomial:
-            if isinstance(atom, Operation):
-                if atom.op in ("//", "%"):
-                    yield atom
-                for operand in atom.operands:
-                    yield from _divisions(operand)
+    for atom in sizes.operations_in(size):
+        if atom.axes and atom.op in ("//", "%"):
+            yield atom
+        for operand in atom.operands if atom.axes else ():
+            yield from _divisions(operand)
 
 
 def _splits(groups: Sequence[_Axes], formulas: Sequence[Size]) -> Iterator[_Change]:

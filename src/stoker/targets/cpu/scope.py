@@ -44,8 +44,8 @@ class Scope:
         self._start_sizes()
 
     def _start_sizes(self) -> None:
-        self._in_first_lane = SizeRenderer(self.f, self._symbol)
-        self._in_all_lanes = SizeRenderer(self.f, self._symbol_in_lanes)
+        self._in_first_lane = SizeRenderer(self.f, self._symbol, self.writer.argument)
+        self._in_all_lanes = SizeRenderer(self.f, self._symbol_in_lanes, self.writer.argument)
 
     def at(
         self,

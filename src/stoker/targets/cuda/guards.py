@@ -37,7 +37,7 @@ def fast_guard(stores: Sequence[Store], extents: Iterable[Size] = (), operands: 
 
 
 def _is_indexed(size: Size) -> bool:
-    return any(symbol.below is not None for symbol in sizes.symbols_of([size]))
+    return bool(sizes.axes_of([size]))
 
 
 def _exact_operands(size: Size) -> Iterator[Size]:

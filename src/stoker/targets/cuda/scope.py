@@ -124,6 +124,8 @@ class Scope:
         if atom.op == "select":
             condition, *choices = atom.operands
             return self.emit("tl.where({}, {}, {})", self._condition(condition), *map(self._typed, choices))
+        if atom.op == "group":
+            return self._size(atom.operands[0])
         if atom.op in _EXTREMES:
             return self.emit(_EXTREMES[atom.op], *map(self._size, atom.operands))
         if all(sizes.at_most(0, operand) for operand in atom.operands):

@@ -103,6 +103,7 @@ class _Assembler:
 
     def _layer(self, run: Run) -> Layer:
         first, name = run[0], " + ".join(region.name for region in run)
+        main = next((region for region in run if region.anchor is not None), first)
         self._names[name] += 1
         choices = self._choices(run)
         if call := self._calls.get(first):
@@ -112,8 +113,8 @@ class _Assembler:
         return Layer(
             name if self._names[name] == 1 else f"{name} ({self._names[name]})",
             " + ".join(map(_kind, run)),
-            _SHORT_NAMES.get(first.precision.name, first.precision.name),
-            Origin(tuple({node: None for region in run for node in region.origin.nodes}), first.origin.pins),
+            _SHORT_NAMES.get(main.precision.name, main.precision.name),
+            Origin(tuple({node: None for region in run for node in region.origin.nodes}), main.origin.pins),
             (*runners_up, *choices),
             run[-1].tensors,
             sizes.total(map(operations, run)),

@@ -57,6 +57,11 @@ class GpuModel:
         return _TENSOR_OPERATIONS.get(self.sm, 1024)
 
     @property
+    def gains_by_3xtf32(self) -> bool:
+        """Whether three products in TF32, at half FP16's rate, beat one by 128 plain multipliers."""
+        return self.sm >= 80 and self.tensor_operations / 2 / 3 > 2 * 128
+
+    @property
     def has_fast_tanh(self) -> bool:
         return self.sm >= 75
 

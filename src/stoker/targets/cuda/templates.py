@@ -8,6 +8,7 @@ from dataclasses import replace
 from stoker.ir.primitives import Attention, Conv, MatMul
 from stoker.loops.contraction import Contraction, contraction_of
 from stoker.loops.kernels import Candidate
+from stoker.loops.nests import count_of
 from stoker.loops.prologue import with_prologue
 from stoker.loops.regions import Region
 from stoker.targets.cuda.attention.search import attention_candidates
@@ -26,7 +27,9 @@ ANCHORS = (MatMul, Conv, Attention)
 def _arithmetic(region: Region, setting: Setting) -> Arithmetic | None:
     if not isinstance(region.anchor, ANCHORS) or any(0 in x.shape for x in region.operands):
         return None
-    arithmetic = arithmetic_for(region.operands[0].dtype, region.operands[1].dtype, setting)
+    contraction = contraction_of(region)
+    rows = count_of(contraction.m) if contraction else region.shape[-2]
+    arithmetic = arithmetic_for(region.operands[0].dtype, region.operands[1].dtype, rows, setting)
     return arithmetic if arithmetic and arithmetic.accumulator == region.accumulator_dtype else None
 
 
@@ -65,7 +68,7 @@ def plain_gemm(region: Region, setting: Setting) -> Gemm | None:
 def joint_candidates(regions: Sequence[Region], setting: Setting) -> Iterator[Candidate]:
     if not (arithmetic := _arithmetic(regions[-1], setting)):
         return
-    if gemm := fused_gemm(regions, arithmetic):
+    if gemm := fused_gemm(regions, arithmetic.unsplit()):
         yield from _tolerating(arithmetic, gemm_candidates(gemm, setting))
     elif len(regions) == 2 and not is_depthwise(regions[1]) and (contraction := with_prologue(*regions)):
         yield from _tolerating(arithmetic, _contraction_candidates(contraction, arithmetic, setting))

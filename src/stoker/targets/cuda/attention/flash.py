@@ -80,6 +80,7 @@ class _Kernel:
         self._region, self._scores, self._arithmetic, self._tile = region, scores, arithmetic, tile
         self._writer = setting.writer("attention", guard)
         self._writer.use("stoker.targets.cuda.device.attention", "online_softmax")
+        arithmetic.declare(self._writer)
         self._q, self._k, self._v = region.operands
         self._batch, self._head, self._query, self._key = scores.axes
         self._term, self._column = sizes.new_axis(self._q.shape[3]), sizes.new_axis(region.shape[3])
@@ -205,15 +206,16 @@ class _Kernel:
         factor = math.log2(math.e) * (scale if is_plain else 1)
         factors = f"{factor!r}, {2.0 ** round(math.log2(factor)) if is_plain else 0.0!r}"
         block.line(f"weights, rescale, row_max, row_sum = online_softmax({scores}, row_max, row_sum, {factors})")
-        weights = arithmetic.rounded(
+        weights = arithmetic.prepared(
             f"weights.to({type_name(self._v.dtype)})" if arithmetic.on_tensor_cores else "weights"
         )
-        for number, v in enumerate(values):
+        weights = block.variable(weights) if arithmetic.splits else weights
+        for number, v in enumerate(map(arithmetic.prepared, values)):
             block.line(f"result{number} = {arithmetic.multiply_add(weights, v, f'result{number} * rescale')}")
 
     def _products(self, queries: Sequence[str], keys: Sequence[str], total: str) -> str:
         for q, k in zip(queries, keys, strict=True):
-            total = self._arithmetic.multiply_add(q, f"tl.trans({k})", total)
+            total = self._arithmetic.multiply_add(q, self._arithmetic.prepared(f"tl.trans({k})"), total)
         return total
 
     def _finish(self, scope: Scope) -> None:
@@ -253,11 +255,12 @@ class _Kernel:
     ) -> list[str]:
         pieces = zip(self._split(scope, axis, widths, first), widths, strict=True)
         blocks = (block_of(piece, GemmOperand(element, axis), rows, width) for piece, width in pieces)
-        return [scope.block.value(self._arithmetic.rounded(block)) for block in blocks]
+        return list(blocks)
 
     def _query_blocks(self, scope: Scope, first: str | None) -> list[str]:
         element = self._q.element([axis.size for axis in (self._batch, self._head, self._query, self._term)])
-        return self._blocks(scope, element, self._term, self._depths, first, self._tile.queries)
+        blocks = self._blocks(scope, element, self._term, self._depths, first, self._tile.queries)
+        return [scope.block.value(self._arithmetic.prepared(block)) for block in blocks]
 
     def _key_blocks(
         self,

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Iterator
-from dataclasses import replace
 
 from stoker.ir import sizes
 from stoker.ir.dtypes import HALVES
@@ -31,15 +30,20 @@ def _estimates(region: Region, arithmetic: Arithmetic, setting: Setting) -> Iter
     is_fast, itemsize = arithmetic.on_tensor_cores, operand_bytes(arithmetic)
     for rows, step in itertools.product((16, 32, 64, 128), (16, 32, 64, 128)):
         most_keys = max(sizes.bounds(k.shape[2])[1], LEAST)
-        if rows >= 2 * max(queries, LEAST) or step >= 2 * most_keys or (not is_fast and rows * step > 64 * 32):
+        if (
+            rows >= 2 * max(queries, LEAST)
+            or step >= 2 * most_keys
+            or (itemsize == 4 and not arithmetic.is_tf32 and rows * step > 64 * (64 if is_fast else 32))
+        ):
             continue
         # A warp takes at least 16 whole rows, so with fewer than 128 rows a second warpgroup only repeats the first.
         steps, warps = -(-keys // step), (8 if rows == 128 and step + width > 128 else 4)
-        stages = min(steps, 3) if is_fast else 1
+        stages = min(steps, 2 if arithmetic.splits else 3) if is_fast else 1
         shared = (rows * (depth + step) + stages * step * (depth + width)) * itemsize
         if shared > gpu.shared_bytes_per_block or rows * (step + width) > 192 * 32 * warps:
             continue
         rate = gpu.tensor_operations * (1 if rows >= 64 else 0.4) if is_fast else 128
+        rate /= 6 if arithmetic.splits else 1
         work = rows * keys * (2 * (depth + width) / rate + 0.1) + steps * rows * width / 64
         work += (keys + rows) * (depth + width) * itemsize / 64
         blocks = -(-heads * -(-queries // rows) // gpu.multiprocessors)
@@ -55,12 +59,16 @@ def attention_candidates(
     is_large = setting.hint(sizes.product(region.shape) * keys) >= _WORTH_TUNING
     if not is_large and result.storage is Storage.OUTPUT and result.dtype in HALVES:
         # Tensor cores take the weights rounded to 16 bits. In an output's last digits that shows.
-        arithmetic = replace(arithmetic, on_tensor_cores=False)
+        arithmetic = Arithmetic(arithmetic.left, arithmetic.right, on_tensor_cores=False)
     # The guard looks only at what stores load and count, so the score can stand in for one.
     stores = [*region.epilogue(axes_over(region.shape)[1]), Store(result, 0, scores.element)]
     guard = fast_guard(stores, [sizes.product(region.shape), keys], [x.placement.buffer for x in region.operands])
-    launches = functools.partial(flash_attention, region, scores, arithmetic)
-    ranked = sorted(_estimates(region, arithmetic, setting), key=lambda pair: pair[0])
-    for cost, tile in ranked[: None if is_large else 1]:
-        yield Candidate(str(tile), functools.partial(launches, tile, setting, guard), cost, guard)
-    yield last_resort("attention", functools.partial(launches, Tile(16, 16, 4, 1), setting, None))
+    # Splitting all four operands in the kernel costs much of what 3xTF32 gains, so plain multipliers compete.
+    kinds = list(dict.fromkeys([arithmetic, arithmetic.unsplit()]))
+    for kind in kinds:
+        ranked = sorted(_estimates(region, kind, setting), key=lambda pair: pair[0])
+        for cost, tile in ranked[: (4 if len(kinds) > 1 else None) if is_large else 1]:
+            launches = functools.partial(flash_attention, region, scores, kind, tile, setting, guard)
+            yield Candidate(f"{tile}{kind.label}", launches, cost, guard)
+    launches = functools.partial(flash_attention, region, scores, kinds[-1], Tile(16, 16, 4, 1), setting, None)
+    yield last_resort("attention", launches)

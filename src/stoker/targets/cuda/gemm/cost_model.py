@@ -42,6 +42,8 @@ class Work:
     """What the epilogue loads and stores for each result."""
     memory_bytes: int
     gates: int
+    passes: int
+    """Products for each of the GEMM's own: three in 3xTF32."""
 
     @property
     def m(self) -> int:
@@ -71,6 +73,7 @@ def work_of(gemm: Gemm, setting: Setting) -> Work:
         sum(buffer.dtype.itemsize for buffer in touched),
         setting.hint(sizes.total(buffer.nbytes for buffer in {*gemm.operands, *touched})),
         gemm.gates,
+        3 if gemm.arithmetic.splits else 1,
     )
 
 
@@ -86,7 +89,7 @@ def step_count(work: Work, tile: Tile) -> int:
 def shared_bytes(work: Work, tile: Tile) -> int:
     itemsize = work.itemsize if work.on_tensor_cores else 4
     left = tile.m * (tile.stages if not work.a_steps else 1)
-    stages = (left + tile.n * tile.stages) * tile.k * itemsize
+    stages = (left + tile.n * tile.stages * min(work.passes, 2)) * tile.k * itemsize
     expansion = (tile.m + tile.k * tile.stages // 9) * work.expanded_terms * itemsize
     result = tile.m * tile.n * work.result_itemsize * (tile.split_k == 1) // work.gates
     return (stages + result * tile.ping_pong if tile.consumers else max(stages + expansion, result * tile.tma)) + 1024
@@ -96,6 +99,8 @@ def registers(work: Work, tile: Tile) -> int:
     """For each thread."""
     threads = 32 * tile.warps * tile.subtiles
     left = tile.m * tile.k * (4 if work.a_steps > 16 else 1 if work.a_steps else 0)
+    if work.passes > 1:
+        left += tile.m * (tile.n + 3 * tile.k)
     return (tile.m * tile.n * 5 // 4 + left) // threads + (32 if tile.tma else 56)
 
 
@@ -163,7 +168,7 @@ def _multiplying(work: Work, tile: Tile, gpu: GpuModel, costs: Costs) -> float:
     operations = 2 * tile.m * tile.k
     if not work.on_tensor_cores:
         return operations * (tile.n + 16) * (1 + 16 / tile.m) / 200
-    rate = gpu.tensor_operations * 2 / work.itemsize
+    rate = gpu.tensor_operations * 2 / work.itemsize / work.passes
     if gpu.sm == 90 and tile.m >= 16 * tile.warps:
         # A wgmma with a small N waits for shared memory to deliver A.
         columns = sum(max(part.length, 32 + part.length / 2) for part in parts(tile.n))
@@ -180,12 +185,12 @@ def seconds(work: Work, tile: Tile, gpu: GpuModel, costs: Costs = COSTS) -> floa
     blocks = -(-count // gpu.multiprocessors)
     rounds = math.ceil(count / (resident * gpu.multiprocessors * (_CLUSTERS_FILL if is_cluster else 1)))
 
-    lines = tile.m * min(work.a_loads, 3) + tile.n
+    lines = tile.m * min(work.a_loads, 3) + tile.n * min(work.passes, 2)
     loaded = lines * min(tile.k, work.k) * work.itemsize
     loading = loaded * (costs.masked_byte if work.is_masked else costs.loaded_byte)
     if tile.tma:
         loading = loaded * costs.copied_byte + lines * costs.copied_row
-    computing = tile.m * tile.k * work.a_steps * costs.a_instruction
+    computing = tile.m * tile.k * (work.a_steps + 4 * (work.passes - 1)) * costs.a_instruction
     step = _together(_multiplying(work, tile, gpu, costs), loading) + computing
     finish = area * (work.result_steps * costs.result_instruction + work.result_bytes * costs.result_byte)
     finish /= tile.split_k * work.gates

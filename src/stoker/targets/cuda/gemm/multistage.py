@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from stoker.ir import sizes
 from stoker.ir.sizes import Symbol
@@ -41,6 +42,7 @@ class _Kernel:
     def __init__(self, gemm: Gemm, tile: Tile, setting: Setting, guard: Guard | None) -> None:
         self._gemm, self._tile, self._setting = gemm, tile, setting
         self._writer = setting.writer(gemm.kind, guard)
+        gemm.arithmetic.declare(self._writer)
         self._blocks = sizes.product(tile_counts(gemm, tile)) * tile.split_k
         self._coords = TileCoordinates(gemm, tile, self._writer.body, "tl.program_id(0)")
         self._scope, self._parts = self._coords.scope, parts(tile.n)
@@ -108,10 +110,14 @@ class _Kernel:
             on_rows.block = loop.block
             left = self._a(on_rows, first, inputs)
         arithmetic = gemm.arithmetic
-        left = loop.block.value(arithmetic.rounded(left))
+        left = loop.block.value(arithmetic.prepared(left))
         for part, total in totals.items():
-            right = self._b(loop, first, part)
-            right = right if gemm.b.is_packed else arithmetic.rounded(right)
+            right = self._b(gemm, loop, first, part)
+            if gemm.b.low:
+                low = self._b(replace(gemm, b=replace(gemm.b, element=gemm.b.low)), loop, first, part)
+                right = f"({right}, {right}, {low})"
+            elif arithmetic.splits or not gemm.b.is_packed:
+                right = arithmetic.prepared(right)
             loop.block.line(f"{total} = {arithmetic.multiply_add(left, right, total)}")
         return totals
 
@@ -149,8 +155,8 @@ class _Kernel:
             [block_of(at, GemmOperand(x, term), rows, length) for at, length in scopes] for _, x in expansion.results
         ]
 
-    def _b(self, scope: Scope, first: str, part: Part) -> str:
-        gemm, tile = self._gemm, self._tile
+    def _b(self, gemm: Gemm, scope: Scope, first: str, part: Part) -> str:
+        tile = self._tile
         if tile.tma:
             source = tma.b_descriptor(gemm, tile, part, scope.parameters)
             return scope.block.value(f"tl.trans({source}.load({self._coords.b_corner(part, first)}))")

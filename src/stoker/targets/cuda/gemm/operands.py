@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from stoker.ir import functions, shaping, sizes
-from stoker.ir.dtypes import FLOAT32, INT32
+from stoker.ir.dtypes import FLOAT32, INT32, Array
 from stoker.ir.graph import Value
 from stoker.ir.primitives import Conv
 from stoker.ir.sizes import Shape, Size, Symbol
@@ -32,6 +32,8 @@ class GemmOperand:
     element: Scalar
     k: Symbol
     is_packed: bool = False
+    low: Scalar | None = None
+    """For weights that were split for 3xTF32 as they were packed, the low part. `element` is then the high one."""
 
     @property
     def k_extent(self) -> Size:
@@ -126,17 +128,32 @@ def packed_b(
     Tensor cores want the terms side by side, and plain multipliers the columns.
     """
     term = sizes.new_axis(sizes.round_up(depth, VECTOR_BYTES // arithmetic.itemsize))
+    splits = arithmetic.splits_weights and operand.array is not None and _has_headroom(operand.array)
 
     def arrange(x: Value) -> Value:
         rows = zero_padded(matrices(functions.cast(x, operand.dtype)), extent_of(term))
+        if splits:
+            high = _nearest_tf32(rows)
+            return shaping.concat([shaping.unsqueeze(part, 0) for part in (high, _nearest_tf32(rows - high))], 0)
         if arithmetic.is_tf32:
-            bits = functions.apply("and", functions.bitcast(rows, INT32) + _TF32_STEP // 2, -_TF32_STEP)
-            rows = functions.bitcast(bits, FLOAT32)
+            return _nearest_tf32(rows)
         return rows if arithmetic.on_tensor_cores else shaping.swap_last_axes(rows)
 
     buffer = operand.packed(arrange)
     index = (*at, term.size) if arithmetic.on_tensor_cores else (*at[:-1], term.size, at[-1])
-    return GemmOperand(Load(scalars.memory_dtype(buffer), buffer, whole(buffer).at(index), 1), term, is_packed=True)
+    indices = [(part, *index) for part in (0, 1)] if splits else [index]
+    high, *low = (Load(scalars.memory_dtype(buffer), buffer, whole(buffer).at(each), 1) for each in indices)
+    return GemmOperand(high, term, True, *low)
+
+
+def _nearest_tf32(x: Value) -> Value:
+    bits = functions.apply("and", functions.bitcast(x, INT32) + _TF32_STEP // 2, -_TF32_STEP)
+    return functions.bitcast(bits, FLOAT32)
+
+
+def _has_headroom(weights: Array) -> bool:
+    """Whether all stay finite when rounded. Others are split in the kernel, which looks out for infinities."""
+    return bool(weights.min(initial=0) > -(2.0**127) and weights.max(initial=0) < 2.0**127)
 
 
 def gemm_of(contraction: Contraction, arithmetic: Arithmetic) -> Gemm:

@@ -220,7 +220,7 @@ def gemm_candidates(gemm: Gemm, setting: Setting) -> Iterator[Candidate]:
         # Split-K pays only while the tiles are too few to fill the GPU.
         is_few = sizes.less_equal(partial.shape[0], 8 * setting.gpu.multiprocessors) if partial else 1
         yield Candidate(
-            f"{gemm.kind} {tile}",
+            f"{gemm.kind} {tile}{gemm.arithmetic.label}",
             functools.partial(launches, tile),
             cost + (setting.gpu.seconds_to_move(2 * setting.hint(staged_bytes)) if staged else 0),
             Guard(both.condition * is_few, both.aligned),

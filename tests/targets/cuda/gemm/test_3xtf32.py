@@ -1,0 +1,60 @@
+"""FP32 on the tensor cores has FP32's accuracy over the whole range, and its infinities."""
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from stoker.ir import functions
+from stoker.ir.primitives import Attention
+from stoker.ir.trace import constant, emit
+from tests.support.gpu_templates import Problem, conv, weights
+from tests.support.templates import random
+
+pytestmark = pytest.mark.usefixtures("cuda")
+SPECIAL = [np.inf, -np.inf, np.nan, 0.0, 3.4e38, 1e-30]
+
+
+def product(x, w, tactic, *, is_constant):
+    if is_constant:
+        problem, arrays = Problem(lambda a: functions.matmul(a, constant(w)), x.shape, precision="fp32"), [x]
+    else:
+        problem, arrays = Problem(functions.matmul, x.shape, w.shape, precision="fp32"), [x, w]
+    return problem.run(problem.tactic(tactic).launches(), arrays, {}).reshape(len(x), -1)
+
+
+@pytest.mark.parametrize(
+    ("tactic", "is_constant"), [(r"s\d 3xtf32", True), ("tma 3xtf32", True), (r"s\d 3xtf32", False)]
+)
+@pytest.mark.parametrize("scale", [1.0, 1e-25, 1e30])
+def test_long_sums_of_one_sign_err_no_more_than_a_few_roundings(tactic, is_constant, scale):
+    x, w = np.abs(random((64, 1024))) * np.float32(scale), np.abs(random((1024, 32)))
+    np.testing.assert_allclose(product(x, w, tactic, is_constant=is_constant), x.astype(float) @ w.astype(float), 1e-6)
+
+
+@pytest.mark.parametrize("is_constant", [True, False])
+@settings(max_examples=6, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+@given(st.lists(st.tuples(st.booleans(), st.integers(0, 31), st.integers(0, 3), st.sampled_from(SPECIAL)), min_size=2))
+def test_special_values_go_where_a_plain_sum_puts_them(is_constant, changes):
+    x, w = random((32, 32)).round(1), random((32, 32), seed=1).round(1) / 64
+    for is_input, row, column, value in changes:
+        if is_input or value != 3.4e38:
+            (x if is_input else w)[row, column] = value
+    with np.errstate(all="ignore"):
+        terms = x.astype(float)[:, :, None] * w.astype(float)
+        expected, bound = terms.sum(1), 1e-6 * np.abs(np.nan_to_num(terms, posinf=0, neginf=0)).sum(1)
+        result = product(x, w, "3xtf32", is_constant=is_constant)
+        assert np.all(
+            (np.abs(result - expected) <= bound) | (result == expected) | (np.isnan(result) & np.isnan(expected))
+        )
+
+
+def test_convolutions_and_attention_have_it_too():
+    Problem(lambda x: conv(x, weights(32, 32, 3, 3), pad=1), (1, 32, 8, 8), precision="fp32").check("tma 3xtf32")
+    Problem(lambda *x: emit(Attention(0.2, False), *x), *[(1, 1, 40, 32)] * 3, precision="fp32").check("3xtf32")
+
+
+@pytest.mark.parametrize(("rows", "sm", "splits"), [(64, 80, True), (64, 86, False), (64, 75, False), (4, 90, False)])
+def test_it_is_offered_only_where_it_gains(rows, sm, splits):
+    problem = Problem(lambda x: functions.matmul(x, weights(64, 64)), (rows, 64), precision="fp32", sm=sm)
+    assert ("3xtf32" in problem.candidates()[0].name) == splits

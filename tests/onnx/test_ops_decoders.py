@@ -115,6 +115,16 @@ def test_a_step_of_beam_search():
     assert_close([actual["y0"], actual["y1"][:, :, :4]], [expected["y0"], expected["y1"][:, :, :4]])
 
 
+def test_a_step_of_beam_search_with_its_projection():
+    x, w, bias, cache = floats(4, 1, 8), floats(8, 24) / 3, floats(24), floats(2, 4, 2, 6, 4)
+    beams = np.int32([3]), np.int32([2]), np.int32(floats(2, 2, 6) > 0)
+    shared = {"num_heads": 2, "past_present_share_buffer": 1}
+    operands = *np.split(x @ w, 3, -1), None, None, *cache, *beams, bias
+    expected = contrib("DecoderMaskedMultiHeadAttention", *operands, outputs=3, **shared)
+    actual = run("DecoderMaskedSelfAttention", fed(x), w, bias, None, fed(cache), None, *map(fed, beams), **shared)
+    assert_close(actual, [expected])
+
+
 def test_the_scores_of_cross_attention():
     key, value = (fed(floats(2, 2, 3, 4, seed=seed), 0, 2) for seed in (1, 2))
     query = floats(2, 5, 8)

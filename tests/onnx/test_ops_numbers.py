@@ -9,7 +9,7 @@ from onnx.reference import ReferenceEvaluator
 import stoker
 from stoker.ir.narrow import NARROW, NARROW_FLOATS
 from stoker.onnx.ops.packed import FORMATS
-from tests.support.onnx_models import floats
+from tests.support.onnx_models import build, floats, parse
 from tests.support.single_nodes import check, fed, run, single_node
 
 CUBE = floats(2, 4, 5)
@@ -192,3 +192,26 @@ def test_quantizing_in_blocks_that_do_not_divide_the_axis():
     scale, zero = np.abs(floats(2, 4, 3)) / 50, integers(np.int8, 2, 4, 3) // 8
     check("QuantizeLinear", fed(CUBE), scale, zero, axis=2, block_size=2)
     check("DequantizeLinear", fed(integers(np.int8, 2, 4, 5)), scale, zero, axis=2, block_size=2)
+
+
+@pytest.mark.parametrize(("length", "precision"), [(20, "fp32"), (20, "fp16"), (1024, "fp32")])
+def test_the_real_bins_have_numpys_phase_through_an_exported_atan2(length, precision):
+    model = parse(
+        """(float[1,n] x) => (phase) {
+            spectrum = STFT(x, hop, , length)
+            real = Gather<axis=3>(spectrum, first)  imaginary = Gather<axis=3>(spectrum, second)
+            slope = Div(imaginary, real)  angle = Atan(slope)  up = Add(angle, pi)  down = Sub(angle, pi)
+            is_above = Greater(imaginary, zero)  is_left = Less(real, zero)
+            turned = Where(is_above, up, down)  phase = Where(is_left, turned, angle)
+        }""",
+        hop=np.int64(length),
+        length=np.int64(length),
+        first=np.int64(0),
+        second=np.int64(1),
+        pi=np.float32(np.pi),
+        zero=np.float32(0),
+    )
+    x = floats(1, 12 * length)
+    actual = build(model, precision=precision).run({"x": x})["phase"][0, :, [0, -1]].T
+    is_negative = np.fft.rfft(x.reshape(12, length))[:, [0, -1]].real < 0
+    np.testing.assert_allclose(actual, np.pi * is_negative, atol=1e-2)

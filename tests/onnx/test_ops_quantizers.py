@@ -10,7 +10,7 @@ from stoker.onnx.importer import import_model
 from stoker.onnx.reading import read_model
 from tests.support import single_nodes
 from tests.support.onnx_models import build, floats, parse, reference
-from tests.support.single_nodes import assert_close, fed, single_node
+from tests.support.single_nodes import assert_close, fed, single_node, standard
 
 check = functools.partial(single_nodes.check, domain="com.microsoft")
 run = functools.partial(single_nodes.run, domain="com.microsoft")
@@ -126,6 +126,27 @@ def test_embedding():
     tables = codes(10, 8), codes(7, 8), codes(2, 8), codes(8), codes(8, seed=1)
     operands = fed(words, 0, 1), fed(words % 2, 0, 1), *tables, fed(np.int32(words > 0), 0, 1)
     check("QEmbedLayerNormalization", *operands, *scales(5), *codes(5), outputs=2)
+
+
+def test_ordered_operators():
+    """onnxruntime runs these only on a GPU."""
+    x, w, bias = codes(2, 5, 8, dtype=np.int8), weights(3, 8, 8), floats(3, 8)
+    step, real, by_columns = np.float32(0.02), x * np.float32(0.02), w.transpose(0, 2, 1).copy()
+
+    def assert_rounds(expected, op, *operands, **attributes):
+        (got,) = run(op, fed(x, 0, 1), step, *operands, **attributes)
+        assert got.dtype == np.int8
+        assert np.abs(got - (expected / step).clip(-128, 127)).max() < 0.501
+
+    assert_rounds(standard("Gelu", real), "QOrderedGelu", step)
+    assert_rounds(standard("LayerNormalization", real, *bias[:2]), "QOrderedLayerNormalization", *bias[:2], step)
+    projected = [real @ w[at] * scales(8) + bias[at] for at in range(3)]
+    operands = by_columns[0], scales(8), step, bias[0], x, step
+    assert_rounds(projected[0] + real, "QOrderedMatMul", *operands, order_A=1, order_B=0, order_Y=1)
+    heads, mask = [np.float32(np.rint(y / step).clip(-128, 127) * step) for y in projected], np.int32([3, 5])
+    expected = standard("MultiHeadAttention", *heads, None, mask, num_heads=2, domain="com.microsoft")
+    operands = *[step] * 3, *by_columns, *[scales(8)] * 3, *bias, *[step] * 3, fed(mask, 0)
+    assert_rounds(expected, "QOrderedAttention", *operands, num_heads=2, order_input=1, order_weight=0, order_output=1)
 
 
 TOKENS = fed(floats(2, 3, 40), 0, 1)

@@ -141,9 +141,14 @@ def _called(
     graph: onnx.GraphProto, inputs: list[str], outputs: list[str], original: onnx.NodeProto | None
 ) -> Iterator[onnx.NodeProto]:
     """The graph's nodes between these tensors. The last takes the name of the node that they replace."""
-    names = dict(zip((value.name for value in (*graph.input, *graph.output)), (*inputs, *outputs), strict=True))
-    for node in graph.node:
+    ends = (*graph.input[: len(inputs)], *graph.output)
+    names = dict(zip((value.name for value in ends), (*inputs, *outputs), strict=True))
+    nodes = [
+        *(helper.make_node("Constant", [], [tensor.name], value=tensor) for tensor in graph.initializer),
+        *graph.node,
+    ]
+    for node in nodes:
         for side in (node.input, node.output):
             side[:] = [names.get(name, f"{outputs[0]}/{name}") for name in side]
-    graph.node[-1].name = original.name if original else ""
-    return iter(graph.node)
+    nodes[-1].name = original.name if original else ""
+    return iter(nodes)

@@ -42,7 +42,7 @@ def _unpadded(mask: Value, q: Value, keys: Size) -> Value:
 
 
 @forwarded
-def _attend_with_padding(
+def attend_with_padding(
     q: Value,
     k: Value,
     v: Value,
@@ -109,6 +109,7 @@ def _attend_to_projection(
     past: Value | None,
     attention_bias: Value | None,
     past_length: Size | None,
+    beam_sources: Value | None = None,
     *,
     num_heads: int,
     qkv_hidden_sizes: Sequence[int] = (),
@@ -127,12 +128,15 @@ def _attend_to_projection(
         q, k = (_turned(x, start, rotary_embedding_dim) for x in (q, k))
     before = (None, None) if past is None else _unstacked(past, 0, 2)
     (k, keys), (v, values) = _cached(before[0], k, length), _cached(before[1], v, length)
-    y = _attend_with_padding(q, k, v, mask, attention_bias, start, **attributes)[0]
+    if beam_sources is not None:
+        k, v = _along_beams(k, beam_sources, start), _along_beams(v, beam_sources, start)
+    y = attend_with_padding(q, k, v, mask, attention_bias, start, **attributes)[0]
     can_stack = keys.shape == values.shape
     return [y, shaping.concat([shaping.unsqueeze(x, 0) for x in (keys, values)], 0)] if can_stack else [y]
 
 
 @contrib_op("Attention")
+@contrib_op("DecoderMaskedSelfAttention")
 def projected_attention(
     x: Value,
     weights: Value,
@@ -141,10 +145,14 @@ def projected_attention(
     past: Value | None = None,
     attention_bias: Value | None = None,
     past_length: Value | None = None,
+    beam_width: Value | None = None,
+    beam_sources: Value | None = None,
     **attributes: Any,
 ) -> list[Value]:
     projected = plus(functions.matmul(x, weights), bias)
-    return _attend_to_projection(projected, mask, past, attention_bias, _length(past_length), **attributes)
+    return _attend_to_projection(
+        projected, mask, past, attention_bias, _length(past_length), beam_sources, **attributes
+    )
 
 
 @contrib_op("QAttention")
@@ -212,7 +220,7 @@ def multi_head_attention(
         k, v = _along_beams(k, beam_sources, past), _along_beams(v, beam_sources, past)
     if mask is not None and mask.rank == 2 and length is not None:
         mask = shaping.pad(mask, (0, 0), (0, k.shape[2] - mask.shape[1]), 1)
-    y, scores = _attend_with_padding(heads[0], k, v, mask, attention_bias, past, **attributes)
+    y, scores = attend_with_padding(heads[0], k, v, mask, attention_bias, past, **attributes)
     return [y, keys, values, scores]
 
 

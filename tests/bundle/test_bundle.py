@@ -156,3 +156,11 @@ def test_bad_arguments_are_named(tmp_path, capsys):
     assert command("bundle", tmp_path / "a.engine", "-o", tmp_path / "a.engine") == 1
     errors = capsys.readouterr().err
     assert "missing.engine" in errors and "cannot make the folder" in errors
+
+
+@pytest.mark.skipif(host.machine() != "x86_64", reason="the stored engine is for x86-64")
+def test_an_older_releases_engine_is_bundled_with_new_code_for_its_own_target(tmp_path):
+    old = Path(__file__).parents[1] / "formats" / "version1" / "fp16.bin"
+    assert main(["bundle", str(old), "-o", str(tmp_path)]) == 0
+    assert run_selftest(str(tmp_path / "fp16.engine"), str(tmp_path / "selftest.npz")) == 0
+    assert [target["name"] for target in stoker.read_header(tmp_path / "fp16.engine")["targets"]] == ["x86-64"]

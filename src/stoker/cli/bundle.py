@@ -36,8 +36,9 @@ def bundle(
     Example: stoker bundle model.engine -o for-the-board
     """
     from stoker.bundle.writing import write_bundle  # Most commands start without the compiler's packages.
+    from stoker.compiler.regeneration import with_current_abi
 
-    engine, folder = Engine(EngineFile(path), Settings()), output or Path(f"{path.stem}-bundle")
+    engine, folder = Engine(with_current_abi(EngineFile(path)), Settings()), output or Path(f"{path.stem}-bundle")
     shapes = options.parse_shapes(shape)
     if any(extents and isinstance(extents[0], tuple) for extents in shapes.values()):
         raise typer.BadParameter("the self-test takes one shape for an input, not a range.", param_hint="--shape")

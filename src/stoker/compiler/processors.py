@@ -11,9 +11,9 @@ from stoker.compiler.options import BuildOptions, one_of
 from stoker.errors import OptionError
 from stoker.loops.kernels import Target
 from stoker.native import MACHINES, host_machine
-from stoker.runtime import cuda
+from stoker.runtime import cuda, tables
 from stoker.runtime.errors import DeviceError
-from stoker.runtime.host import default_threads
+from stoker.runtime.host import default_threads, machine
 from stoker.targets.boards import BOARDS
 from stoker.targets.cpu.target import CpuTarget
 from stoker.targets.cuda.gpus import GPUS, GpuModel, describe_gpu, with_nearest_ptx
@@ -38,6 +38,17 @@ def target_names(options: BuildOptions) -> list[str]:
     given = [options.target] if isinstance(options.target, str) else options.target or []
     words = (word.strip() for text in given for word in str(text).split(","))
     return list(dict.fromkeys(one_of("target", word, [*BOARDS, *MACHINES, *GPUS]) for word in words))
+
+
+def names_of(targets: Sequence[tables.Target]) -> list[str]:
+    """The names that build an engine's targets again; none if it was built for a machine like this one."""
+    gpu, names = cuda.find_gpu(), []
+    for target in targets:
+        if target.name in BOARDS or target.name in MACHINES:
+            names.append(target.name)
+        elif target.sm and (len(targets) > 1 or gpu is None or (target.sm, target.machine) != (gpu.sm, machine())):
+            names += f"sm_{target.sm}", *[_BASELINES[target.machine]] * all(each.sm for each in targets)
+    return names
 
 
 def processors_for(options: BuildOptions) -> list[Processor]:

@@ -6,10 +6,11 @@ import contextlib
 import hashlib
 import logging
 import os
+from collections.abc import Sequence
 
 from stoker.compiler.options import BuildOptions
 from stoker.compiler.pipeline import compile_model
-from stoker.compiler.processors import processors_for
+from stoker.compiler.processors import names_of, processors_for
 from stoker.folders import cache_folder
 from stoker.plan.graph_format import read_model
 from stoker.runtime.abi import ABI
@@ -21,17 +22,33 @@ _MOST_KEPT = 32
 _log = logging.getLogger("stoker")
 
 
-def regenerate(file: EngineFile, device: str, threads: int | None, *, trusted: bool = True) -> EngineFile:
-    """The same engine for this machine. It is kept in the cache folder, under a digest of the original."""
+def with_current_abi(file: EngineFile) -> EngineFile:
+    """The engine, with code for its own targets that today's stand-alone runtime can run."""
+    targets = file.directory.targets
+    if all(target.abi == ABI for target in targets):
+        return file
+    _log.warning("Regenerating the code of %s, which was made by another version of Stoker.", file.name)
+    devices = {target.device for target in targets}
+    return regenerate(file, devices.pop() if len(devices) == 1 else "auto", None, target=names_of(targets))
+
+
+def regenerate(
+    file: EngineFile, device: str, threads: int | None, *, trusted: bool = True, target: Sequence[str] | None = None
+) -> EngineFile:
+    """The same engine for `target` or this machine. It is kept in the cache folder, under a digest of the original."""
     kept = {key: value for key, value in file.header.items() if key not in _REWRITTEN}
     if device == "auto" and all(target.device == "cpu" for target in file.directory.targets):
         device = "cpu"
     try:
-        options = BuildOptions(device, kept["precision"], threads=threads, header=kept, **kept["options"])
+        options = BuildOptions(
+            device, kept["precision"], target=target, threads=threads, header=kept, **kept["options"]
+        )
     except (KeyError, TypeError) as error:
         raise EngineFileError(f"the header of {file.name} is damaged: {error}. Build the engine again.") from None
     processors = processors_for(options)
-    digest = hashlib.sha256(repr((ABI, trusted, [processor.target.identity for processor in processors])).encode())
+    digest = hashlib.sha256(
+        repr((ABI, trusted, target, [processor.target.identity for processor in processors])).encode()
+    )
     for chunk in file.chunks():
         digest.update(chunk)
     path = cache_folder() / "engines" / f"{digest.hexdigest()[:32]}.engine"

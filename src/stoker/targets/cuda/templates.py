@@ -14,7 +14,7 @@ from stoker.loops.regions import Region
 from stoker.targets.cuda.attention.search import attention_candidates
 from stoker.targets.cuda.gemm.arithmetic import Arithmetic, arithmetic_for
 from stoker.targets.cuda.gemm.depthwise import depthwise_candidates, is_depthwise
-from stoker.targets.cuda.gemm.first_layer import first_layer_gemm
+from stoker.targets.cuda.gemm.first_layer import first_layer_gemms
 from stoker.targets.cuda.gemm.operands import Gemm, gemm_of
 from stoker.targets.cuda.gemm.search import any_size, gemm_candidates
 from stoker.targets.cuda.gemm.separable import fused_gemm
@@ -55,7 +55,7 @@ def _candidates(region: Region, arithmetic: Arithmetic | None, setting: Setting)
 
 
 def _contraction_candidates(contraction: Contraction, arithmetic: Arithmetic, setting: Setting) -> Iterator[Candidate]:
-    for gemm in filter(None, (gemm_of(contraction, arithmetic), first_layer_gemm(contraction, arithmetic))):
+    for gemm in (gemm_of(contraction, arithmetic), *first_layer_gemms(contraction, arithmetic)):
         yield from gemm_candidates(gemm, setting)
 
 

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from stoker.ir import functions, shaping
 from stoker.ir.sizes import Symbol
 from tests.support.gpu_templates import Problem, conv, weights
+from tests.support.templates import random
 
 pytestmark = pytest.mark.usefixtures("cuda")
 
@@ -68,6 +69,16 @@ def test_stems(channels, window, stride, pad):
 def test_the_copy_engine_reads_a_stem(window, stride, pad):
     problem = Problem(lambda x: layer(x, 32, window, stride=stride, pad=pad), (5, 3, 8 * stride, 3 * stride))
     problem.check("first_layer.*tma$", "first_layer.*warp-specialized")
+
+
+@pytest.mark.parametrize(("window", "stride"), [(7, 2), (3, 2), (7, 1), (2, 3)])
+def test_a_first_layer_keeps_nan_to_the_windows_that_hold_it(window, stride):
+    problem = Problem(lambda x: layer(x, 16, window, stride=stride, pad=window // 2), (1, 3, 14, 15))
+    x = random((1, 3, 14, 15))
+    x[0, 0, 4, 4] = x[0, 2, 13, 13] = np.nan
+    kinds = {candidate.name.split()[0] for candidate in problem.candidates() if "first_layer" in candidate.name}
+    problem.check(*(f"{kind} " for kind in kinds), arrays=[x])
+    assert len(kinds) > 1
 
 
 def test_weights_that_are_an_input():

@@ -1,15 +1,20 @@
 """First-layer packing, for images of a few channels.
 
 The GEMM reads a padded copy in which a window is a few long, aligned runs of memory. Each pixel of the copy holds the
-channels of as many lines as the window steps over.
+channels of several lines: as many as the window steps over, or all that it has.
+
+Runs may reach beyond the window. Zero weights would turn an infinity there into NaN, so those terms are masked, which
+TMA cannot do. The copy with all of a window's lines is larger, and needs no mask.
 """
 
 from __future__ import annotations
 
+import dataclasses
 import math
+from collections.abc import Iterator
 
 from stoker.ir import shaping, sizes
-from stoker.ir.dtypes import working_dtype
+from stoker.ir.dtypes import FLOATS, working_dtype
 from stoker.ir.graph import Value
 from stoker.ir.primitives import Conv
 from stoker.loops import scalars
@@ -23,27 +28,46 @@ from stoker.targets.cuda.setting import VECTOR_BYTES
 
 _MOST_CHANNELS = 7
 _LINE_BYTES = 128
+_TMA_BYTES = 64
 
 
-def first_layer_gemm(contraction: Contraction, arithmetic: Arithmetic) -> Gemm | None:
-    conv, x, w = contraction.conv, contraction.a.operand, contraction.b.operand
+def first_layer_gemms(contraction: Contraction, arithmetic: Arithmetic) -> Iterator[Gemm]:
+    conv, w = contraction.conv, contraction.b.operand
     shape = sizes.static(w.shape)
     if not (conv and conv.groups == 1 and conv.dilations == (1, 1) and w.is_constant and arithmetic.on_tensor_cores):
-        return None
+        return
     if shape is None or shape[1] > _MOST_CHANNELS or shape[-1] == 1:
-        return None
-    (outputs, channels, height, width), (fold, stride) = shape, conv.strides
-    images, *extents = extents_of(contraction.m)
-    vector, lines = VECTOR_BYTES // arithmetic.itemsize, -(-height // fold)
-    pixel = sizes.round_up(fold * channels, vector // math.gcd(stride, vector))
-    run, whole_lines = (sizes.round_up(width * pixel, n // arithmetic.itemsize) for n in (VECTOR_BYTES, _LINE_BYTES))
-    run = whole_lines if sizes.at_most(6 * whole_lines, 7 * run) else run
+        return
+    (_, channels, height, width), (fold, stride) = shape, conv.strides
+    vector = VECTOR_BYTES // arithmetic.itemsize
+    pixel = _round_up(fold * channels, vector // math.gcd(stride, vector))
+    run, whole_lines = (_round_up(width * pixel, n // arithmetic.itemsize) for n in (VECTOR_BYTES, _LINE_BYTES))
+    folded = _packed(contraction, arithmetic, fold, pixel, whole_lines if 6 * whole_lines <= 7 * run else run)
+    yield folded
+    if not isinstance(folded.a.element, Load):
+        for unit in (vector, _TMA_BYTES // arithmetic.itemsize):
+            pixel = _round_up(height * channels, unit // math.gcd(stride, width, unit))
+            yield dataclasses.replace(
+                _packed(contraction, arithmetic, height, pixel, width * pixel), kind=f"first_layer_{pixel}"
+            )
+
+
+def _round_up(count: int, unit: int) -> int:
+    return count + -count % unit
+
+
+def _packed(contraction: Contraction, arithmetic: Arithmetic, fold: int, pixel: int, run: int) -> Gemm:
+    """A pixel of the copy has `pixel` elements, from `fold` lines, and the GEMM reads them in runs of `run`."""
+    conv, x, w = contraction.conv, contraction.a.operand, contraction.b.operand
+    assert conv is not None
+    (outputs, channels, height, width), (step, stride) = sizes.static(w.shape) or (), conv.strides
+    (images, *extents), lines = extents_of(contraction.m), -(-height // fold)
     last_line, last_place = (sizes.maximum(extent - 1, 0) for extent in extents)
     space = last_line + lines, last_place * stride + sizes.round_up(sizes.ceil_div(run, pixel), stride)
     copy = whole(Buffer(x.dtype, (images, *space, pixel), name="staged"))
 
     axes, (image, line, place, part) = axes_over(copy.shape)
-    original = line * fold + part // channels - conv.before[0], place - conv.before[1]
+    original = line * step + part // channels - conv.before[0], place - conv.before[1]
     inside = sizes.product(map(sizes.in_range, original, x.shape[2:])) * sizes.less(part, fold * channels)
     element = scalars.convert(x.element((image, part % channels, *original), inside), working_dtype(x.dtype))
     staging = Nest(axes, (), (store(copy.buffer, copy.at((image, line, place, part)), element),))
@@ -61,7 +85,12 @@ def first_layer_gemm(contraction: Contraction, arithmetic: Arithmetic) -> Gemm |
     rows, (image, line, place) = axes_over((images, *extents))
     (column, term), _ = axes_over((outputs, lines * run))
     offset = source.at((image, term.size % run, line + term.size // run, place))
-    left = GemmOperand(Load(scalars.memory_dtype(copy.buffer), copy.buffer, offset, 1), term)
+    element = Load(scalars.memory_dtype(copy.buffer), copy.buffer, offset, 1)
+    if arithmetic.left in FLOATS and (lines * fold, run) != (height, width * pixel):
+        tap = term.size // run * fold + sizes.minimum(term.size % run % pixel // channels, fold - 1)
+        is_read = sizes.less(tap, height) * sizes.less(term.size % run, width * pixel)
+        element = scalars.choose(is_read, element, scalars.literal(0, element.dtype))
+    left = GemmOperand(element, term)
     right = packed_b(w, matrix, left.k_extent, (column.size,), arithmetic)
     window = Window(source, Conv((1, 1), (1, 1), (0, 0), (0, 0), 1, conv.dtype), (lines, 1))
     stores = tuple(contraction.epilogue((image, column.size, line, place)))

@@ -220,7 +220,7 @@ static int load_engine(stoker_engine *engine, const char *path, stoker_device de
     return load_code(engine, &table);
 }
 
-static stoker_engine *load(const char *path, stoker_device device, int ordinal, int threads) {
+static stoker_engine *load(const char *path, const blob *memory, stoker_device device, int ordinal, int threads) {
     if (!path || threads < 0 || threads > MOST_THREADS)
         return fail("stoker_load takes a path, and from 0 to %d threads.", MOST_THREADS), (stoker_engine *)NULL;
     stoker_engine *engine = (stoker_engine *)zeroed(1, sizeof(stoker_engine));
@@ -229,6 +229,7 @@ static stoker_engine *load(const char *path, stoker_device device, int ordinal, 
     clock_gettime(CLOCK_REALTIME, &now);
     engine->seed = ((int64_t)now.tv_sec * 1000000000 + now.tv_nsec) ^ (int64_t)getpid() << 40;
     engine->ordinal = ordinal;
+    if (memory) engine->file.memory = *memory;
     engine->threads = threads ? threads : default_threads();
     int failed = load_engine(engine, path, device);
     forget_objects(&engine->code);
@@ -237,12 +238,17 @@ static stoker_engine *load(const char *path, stoker_device device, int ordinal, 
 }
 
 stoker_engine *stoker_load(const char *path, stoker_device device, int threads) {
-    return load(path, device, -1, threads);
+    return load(path, NULL, device, -1, threads);
+}
+
+stoker_engine *stoker_load_from_memory(const void *data, size_t bytes, stoker_device device, int threads) {
+    blob memory = {data ? (const char *)data : "", data ? bytes : 0};
+    return load("the engine in memory", &memory, device, -1, threads);
 }
 
 stoker_engine *stoker_load_on_gpu(const char *path, int ordinal) {
     if (ordinal < 0) return fail("GPUs are numbered from 0, not %d.", ordinal), (stoker_engine *)NULL;
-    return load(path, STOKER_CUDA, ordinal, 0);
+    return load(path, NULL, STOKER_CUDA, ordinal, 0);
 }
 
 void stoker_free_engine(stoker_engine *engine) {

@@ -37,6 +37,8 @@ const char *stoker_last_error(void);
 /* With `threads` 0, as many as the process may use. A GPU engine works in the calling thread's CUDA context, or else
  * in the first device's primary one. */
 stoker_engine *stoker_load(const char *path, stoker_device device, int threads);
+/* From the bytes of an engine file, which may be freed afterwards. */
+stoker_engine *stoker_load_from_memory(const void *data, size_t bytes, stoker_device device, int threads);
 stoker_engine *stoker_load_on_gpu(const char *path, int ordinal); /* As Python's "cuda:N". */
 void stoker_free_engine(stoker_engine *engine); /* After its contexts. */
 stoker_device stoker_engine_device(const stoker_engine *engine);

@@ -85,6 +85,7 @@ typedef struct {
 typedef struct {
     const char *path;
     int descriptor;
+    blob memory; /* The file's bytes, if it has no descriptor. */
     preamble start;
 } engine_file;
 
@@ -93,6 +94,10 @@ static int damaged(const engine_file *file, const char *how) {
 }
 
 static int read_at(const engine_file *file, void *destination, uint64_t offset, uint64_t size) {
+    if (file->descriptor < 0) {
+        if (offset > file->memory.size || size > file->memory.size - offset) return damaged(file, "it is cut short");
+        return memcpy(destination, file->memory.data + offset, size), 0;
+    }
     for (uint64_t done = 0; done < size;) {
         ssize_t count = pread(file->descriptor, (char *)destination + done, size - done, (off_t)(offset + done));
         if (count <= 0) return damaged(file, "it is cut short or unreadable");
@@ -141,10 +146,15 @@ static int open_file(engine_file *file, const char *path) {
     struct stat status;
     const preamble *start = &file->start;
     file->path = path;
-    file->descriptor = open(path, O_RDONLY | O_CLOEXEC);
-    if (file->descriptor < 0 || fstat(file->descriptor, &status))
+    file->descriptor = file->memory.data ? -1 : open(path, O_RDONLY | O_CLOEXEC);
+    status.st_size = (off_t)file->memory.size;
+    if (!file->memory.data && (file->descriptor < 0 || fstat(file->descriptor, &status)))
         return fail("cannot read '%s': %s.", path, strerror(errno));
-    if (read_at(file, &file->start, 0, sizeof file->start) || memcmp(start->magic, "\x89STOKER\n", 8))
+    int is_short = read_at(file, &file->start, 0, sizeof file->start);
+    if (!memcmp(start->magic, "ptrt", 4) || !memcmp(start->magic, "ftrt", 4))
+        return fail("'%s' was made by TensorRT, whose format is closed. Build a Stoker engine from the ONNX model: "
+                    "stoker build MODEL -o ENGINE", path);
+    if (is_short || memcmp(start->magic, "\x89STOKER\n", 8))
         return fail("'%s' is not a Stoker engine file, or is damaged. Build one: stoker build MODEL -o ENGINE", path);
     if (start->version != FORMAT_VERSION)
         return fail("'%s' is damaged, or has a format that needs a newer runtime.", path);

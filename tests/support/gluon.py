@@ -84,7 +84,7 @@ def _tma_store(descriptor, corner, memory):
 
 def _multiply(left, right, total, use_acc, is_async):
     start = total if _plain(use_acc) else tl.zeros_like(total)
-    return tl.dot(left.content, right.content, start, out_dtype=total.dtype)
+    return tl.dot(left.content if isinstance(left, _Shared) else left, right.content, start, out_dtype=total.dtype)
 
 
 def _stages_for(descriptor, count):
@@ -110,9 +110,11 @@ def _nothing(*arguments, **keywords):
 def install():
     space = types.SimpleNamespace
     hopper.specialize, hopper.expect, hopper.tma_load, hopper.stages_for = _specialize, _expect, _tma_load, _stages_for
-    hopper.accumulator_layout = hopper.row_layout = hopper.sync_warpgroup = _nothing
+    hopper.accumulator_layout = hopper.operand_layout = hopper.row_layout = hopper.sync_warpgroup = _nothing
     hopper.gl = space(
         int64=tl.int64,
+        float32=tl.float32,
+        zeros_like=tl.zeros_like,
         constexpr=tl.constexpr,
         static_range=lambda count: range(_plain(count)),
         allocate_shared_memory=_Shared,

@@ -51,11 +51,12 @@ class TensorMap:
     strides: Shape
     box: tuple[int, ...]
     swizzle_bytes: int
+    rounds_to_tf32: bool = False
 
     @property
     def element_code(self) -> int:
-        """A CUtensorMapDataType of the element's size. A copy does not care what the bits mean."""
-        return {1: 0, 2: 1, 4: 2, 8: 4}[self.buffer.dtype.itemsize]
+        """A CUtensorMapDataType: TFLOAT32, or one of the element's size, since a copy ignores what the bits mean."""
+        return 11 if self.rounds_to_tf32 else {1: 0, 2: 1, 4: 2, 8: 4}[self.buffer.dtype.itemsize]
 
     @property
     def swizzle_code(self) -> int:

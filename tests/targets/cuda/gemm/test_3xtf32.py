@@ -24,7 +24,8 @@ def product(x, w, tactic, *, is_constant):
 
 
 @pytest.mark.parametrize(
-    ("tactic", "is_constant"), [(r"s\d 3xtf32", True), ("tma 3xtf32", True), (r"s\d 3xtf32", False)]
+    ("tactic", "is_constant"),
+    [(r"s\d 3xtf32", True), ("tma 3xtf32", True), ("specialized 3xtf32", True), (r"s\d 3xtf32", False)],
 )
 @pytest.mark.parametrize("scale", [1.0, 1e-25, 1e30])
 def test_long_sums_of_one_sign_err_no_more_than_a_few_roundings(tactic, is_constant, scale):
@@ -58,3 +59,17 @@ def test_convolutions_and_attention_have_it_too():
 def test_it_is_offered_only_where_it_gains(rows, sm, splits):
     problem = Problem(lambda x: functions.matmul(x, weights(64, 64)), (rows, 64), precision="fp32", sm=sm)
     assert ("3xtf32" in problem.candidates()[0].name) == splits
+
+
+@pytest.mark.parametrize("precision", ["fp32", "tf32"])
+def test_float32_has_the_warp_specialized_main_loops(precision):
+    problem = Problem(lambda x: functions.matmul(x, weights(96, 128)), (320, 96), precision=precision)
+    problem.check("^gemm 64x.*ping-pong", "^gemm 128x64.*cooperative 2")
+
+
+def test_tma_rounds_to_tf32_and_does_not_truncate():
+    """Truncating would make every sum of positive terms too small by 3e-4."""
+    x, w = np.abs(random((64, 512))), np.abs(random((512, 32)))
+    problem = Problem(lambda a: functions.matmul(a, constant(w)), x.shape, precision="tf32")
+    result = problem.run(problem.tactic("specialized$").launches(), [x], {}).reshape(64, 32)
+    assert abs(np.mean(result / (x.astype(float) @ w.astype(float))) - 1) < 5e-5

@@ -22,6 +22,12 @@ def accumulator_layout(columns, warps, itemsize):
 
 
 @gluon.constexpr_function
+def operand_layout(accumulator):
+    """How they take a float32 A from registers."""
+    return gl.DotOperandLayout(0, accumulator, 1)
+
+
+@gluon.constexpr_function
 def row_layout(rows, columns, warps):
     each = max(min(rows * columns // (32 * warps), 4), 1)
     across = min(columns // each, 32)
@@ -82,6 +88,14 @@ def wgmma(total, left, right, dtype: gl.constexpr, keeps):
     if dtype != right.dtype:
         right = right._reinterpret(dtype, right.shape, right.layout)
     return hopper.warpgroup_mma(left, right.permute((1, 0)), total, use_acc=keeps, is_async=True)
+
+
+@gluon.jit
+def wgmma_3xtf32(total, left, high, low):
+    """As `tf32.dot_3xtf32`, for a B whose two parts are in shared memory."""
+    step = wgmma(gl.zeros_like(total), left[2], high, gl.float32, False)
+    step = wgmma(step, left[1], low, gl.float32, True)
+    return total + hopper.warpgroup_mma_wait(0, (wgmma(step, left[0], high, gl.float32, True),))
 
 
 @gluon.jit

@@ -110,13 +110,14 @@ class _Kernel:
             on_rows.block = loop.block
             left = self._a(on_rows, first, inputs)
         arithmetic = gemm.arithmetic
-        left = loop.block.value(arithmetic.prepared(left))
+        is_rounded = tile.tma and arithmetic.is_tf32
+        left = left if is_rounded else loop.block.value(arithmetic.prepared(left))
         for part, total in totals.items():
             right = self._b(gemm, loop, first, part)
             if gemm.b.low:
                 low = self._b(replace(gemm, b=replace(gemm.b, element=gemm.b.low)), loop, first, part)
                 right = f"({right}, {right}, {low})"
-            elif arithmetic.splits or not gemm.b.is_packed:
+            elif arithmetic.splits or not (gemm.b.is_packed or is_rounded):
                 right = arithmetic.prepared(right)
             loop.block.line(f"{total} = {arithmetic.multiply_add(left, right, total)}")
         return totals

@@ -19,7 +19,7 @@ from stoker.targets.cuda.gemm.multistage import multistage_launches
 from stoker.targets.cuda.gemm.operands import Gemm
 from stoker.targets.cuda.gemm.scheduler import partial_sums
 from stoker.targets.cuda.gemm.tiles import SplitK, Tile
-from stoker.targets.cuda.gemm.warp_specialized import warp_specialized_launch
+from stoker.targets.cuda.gemm.warp_specialized import consumer_registers, warp_specialized_launch
 from stoker.targets.cuda.gpus import GpuModel
 from stoker.targets.cuda.guards import fast_guard
 from stoker.targets.cuda.nests import nest_candidates
@@ -49,6 +49,8 @@ class _Space:
     least_k: int
     most_rows: int
     computes_a: bool
+    splits_b: bool
+    """Whether the kernel has to split B for 3xTF32, which wgmma could then not read."""
     has_tma_rows: bool
     tma_box_channels: int
     """If windows can be copied, a number that divides their channels; else 0."""
@@ -58,7 +60,7 @@ class _Space:
 
     @property
     def has_wgmma(self) -> bool:
-        return self.gpu.sm == 90 and self.work.itemsize <= 2
+        return self.gpu.sm == 90 and not self.splits_b
 
     @property
     def split(self) -> SplitK:
@@ -72,7 +74,8 @@ def _space_of(gemm: Gemm, setting: Setting) -> _Space:
     channels = sizes.known_multiple(window.source.shape[1]) if is_boxed and window else 0
     # Few rows at the hinted sizes say little about how many there may be.
     most_rows = work.m if isinstance(count_of(gemm.m), int) else max(work.m, 32)
-    return _Space(work, gpu, gemm.arithmetic.least_k, most_rows, gemm.computes_a, is_flat, channels)
+    splits_b = gemm.arithmetic.splits and not gemm.b.low
+    return _Space(work, gpu, gemm.arithmetic.least_k, most_rows, gemm.computes_a, splits_b, is_flat, channels)
 
 
 def _up_to(choices: Sequence[int], extent: int) -> list[int]:
@@ -156,9 +159,14 @@ def _specialized(shape: Tile, blocks: int, steps: int, space: _Space) -> Iterato
         return
     if space.work.itemsize == 1 and shape.n > _WIDEST_INT8_WGMMA:
         return
+    if space.work.passes > 1 and (shape.n // space.work.gates).bit_count() > 1:
+        return
     has_room_for_two = shape.subtiles == 1 and shape.m * shape.n <= 128 * 128
     most = _MOST_STAGES if persistent_blocks else min(max(steps, 2), _MOST_STAGES)
     for consumers in (1, 2) if persistent_blocks and has_room_for_two else (shape.subtiles,):
+        budget = consumer_registers(replace(shape, consumers=consumers))
+        if space.work.passes > 1 and cost_model.registers(space.work, shape) > budget:
+            continue
         options = (
             replace(shape, stages=stages, consumers=consumers, persistent_blocks=persistent_blocks)
             for stages in range(most, 1, -1)

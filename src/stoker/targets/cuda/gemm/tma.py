@@ -35,12 +35,13 @@ class TmaTensor:
     shape: Shape
     strides: Shape
 
-    def descriptor(self, parameters: Parameters, box: Sequence[int], width: int) -> str:
+    def descriptor(self, parameters: Parameters, box: Sequence[int], width: int, *, rounds: bool = False) -> str:
         """Triton is told that a box of several axes is one column of rows: in shared memory the two lie alike."""
         itemsize = self.buffer.dtype.itemsize
         line = min(width * itemsize, _WIDEST_SWIZZLE)
         swizzle = line if line > VECTOR_BYTES else 0
-        described = TensorMap(self.buffer, self.offset, self.shape, self.strides, (*box, line // itemsize), swizzle)
+        extents = (*box, line // itemsize)
+        described = TensorMap(self.buffer, self.offset, self.shape, self.strides, extents, swizzle, rounds)
         return parameters.descriptor(described, [*[1] * (len(box) - 1), math.prod(box), width])
 
 
@@ -98,8 +99,8 @@ def _a_tensor(gemm: Gemm, *, boxed: bool) -> TmaTensor | None:
     return tensor_of(gemm.a.element, [gemm.m, [gemm.a.k]])
 
 
-def _b_tensor(gemm: Gemm) -> TmaTensor | None:
-    return tensor_of(gemm.b.element, [[gemm.gate, gemm.n], [gemm.b.k]])
+def _b_tensor(gemm: Gemm, *, is_low: bool = False) -> TmaTensor | None:
+    return tensor_of(gemm.b.low if is_low else gemm.b.element, [[gemm.gate, gemm.n], [gemm.b.k]])
 
 
 def can_use_tma(gemm: Gemm, *, boxed: bool) -> bool:
@@ -114,13 +115,14 @@ def a_descriptor(gemm: Gemm, tile: Tile, parameters: Parameters) -> str:
     tensor = _a_tensor(gemm, boxed=bool(tile.box))
     assert tensor
     has_phases = tile.box and gemm.window and gemm.window.has_phases
-    return tensor.descriptor(parameters, (*tile.box[:2], 1, tile.box[2]) if has_phases else tile.subtile, tile.k)
+    box = (*tile.box[:2], 1, tile.box[2]) if has_phases else tile.subtile
+    return tensor.descriptor(parameters, box, tile.k, rounds=gemm.arithmetic.is_tf32)
 
 
-def b_descriptor(gemm: Gemm, tile: Tile, part: Part, parameters: Parameters) -> str:
-    tensor = _b_tensor(gemm)
+def b_descriptor(gemm: Gemm, tile: Tile, part: Part, parameters: Parameters, *, is_low: bool = False) -> str:
+    tensor = _b_tensor(gemm, is_low=is_low)
     assert tensor
-    return tensor.descriptor(parameters, (part.length,), tile.k)
+    return tensor.descriptor(parameters, (part.length,), tile.k, rounds=gemm.arithmetic.is_tf32)
 
 
 def _over_results(gemm: Gemm, access: Load | Store, *, boxed: bool) -> TmaTensor | None:

@@ -4,6 +4,8 @@ A producer warp has TMA fill a ring of stages in shared memory. It runs ahead of
 tile, and with the weights even into the time of the kernel before. Two consumers may take the block's tiles in
 ping-pong, so that one's epilogue hides behind the other's main loop. Or they are cooperative: each takes a subtile of
 every tile's rows, and they share its B.
+
+In 3xTF32 a stage holds both parts of B, and a consumer splits A in its registers.
 """
 
 from __future__ import annotations
@@ -23,13 +25,14 @@ from stoker.targets.cuda.writer import PARAMETERS
 HOPPER = "stoker.targets.cuda.device.hopper"
 _PRODUCER_REGISTERS, _MOST_REGISTERS = 40, 232
 _REGISTERS_OF_ALL_GROUPS = 512
+_FEW_COLUMNS = 32
 
 
 def warp_specialized_launch(gemm: Gemm, tile: Tile, setting: Setting, guard: Guard) -> Launch:
     return _Kernel(gemm, tile, setting, guard).launch()
 
 
-def _consumer_registers(tile: Tile) -> int:
+def consumer_registers(tile: Tile) -> int:
     """Each warpgroup starts with an equal share, in steps of eight. The producer gives most of its own back."""
     groups = tile.consumers * tile.warps // 4
     total = _REGISTERS_OF_ALL_GROUPS // (groups + 1) // 8 * 8 * (groups + 1)
@@ -53,14 +56,21 @@ class _Kernel:
         self._result = tma.result_tensor(gemm, boxed=boxed) if tile.split_k == 1 else None
         self._residual = tma.residual(gemm, boxed=boxed) if self._result else None
         self._left = tma.a_descriptor(gemm, tile, parameters)
-        self._rights = [tma.b_descriptor(gemm, tile, part, parameters) for part in b_parts(tile)]
+        halves = (False, True) if gemm.arithmetic.splits else (False,)
+        self._rights = [
+            (part, tma.b_descriptor(gemm, tile, part, parameters, is_low=is_low))
+            for is_low in halves
+            for part in b_parts(tile)
+        ]
+        gemm.arithmetic.declare(self._writer)
+        self._has_room = pdl.has_room(tile) and not (gemm.arithmetic.splits and tile.columns > _FEW_COLUMNS)
 
     def launch(self) -> Launch:
         tile, writer = self._tile, self._writer
         line = writer.body.block.line
         pdl.prefetch_weights(writer, self._gemm, self._blocks, self._setting)
         line(f"left = stages_for({self._left}, {tile.stages * tile.subtiles})")
-        line(f"rights = ({''.join(f'stages_for({right}, {tile.stages}), ' for right in self._rights)})")
+        line(f"rights = ({''.join(f'stages_for({right}, {tile.stages}), ' for _, right in self._rights)})")
         outputs = [self._descriptor(self._result, part) for part in self._parts] if self._result else []
         line(f"outputs = ({''.join(f'stages_for({output}, {tile.consumers}), ' for output in outputs)})")
         residuals = "outputs"
@@ -76,7 +86,7 @@ class _Kernel:
         jobs = [f"(consumer{consumer}, (ring, consumers, {PARAMETERS}))" for consumer in range(tile.consumers)]
         # Every thread of a cluster has to come to its barrier, so there the producer takes no idle warps with it.
         warps = [*[tile.warps] * (tile.consumers - 1), 4 if tile.split_k > 1 else 1]
-        registers = [*[_consumer_registers(tile)] * (tile.consumers - 1), _PRODUCER_REGISTERS]
+        registers = [*[consumer_registers(tile)] * (tile.consumers - 1), _PRODUCER_REGISTERS]
         line(f"specialize([{', '.join(jobs)}, (producer, (ring, {PARAMETERS}))], {warps}, {registers})")
         return writer.launch(
             (self._blocks,),
@@ -85,7 +95,7 @@ class _Kernel:
             unsigned=self._gemm.arithmetic.unsigned,
             gluon=True,
             # A small block leaves half of the registers to the next kernel.
-            registers=128 if tile.consumers * tile.warps == 4 and pdl.has_room(tile) else None,
+            registers=128 if tile.consumers * tile.warps == 4 and self._has_room else None,
         )
 
     def _descriptor(self, tensor: tma.TmaTensor, part: Part) -> str:
@@ -105,12 +115,12 @@ class _Kernel:
     def _write_producer(self, scope: Scope) -> None:
         gemm, tile = self._gemm, self._tile
         scope.block.line("left, rights, full, empty = ring")
-        count = (tile.m + tile.columns) * tile.k * gemm.arithmetic.itemsize
+        count = (tile.m + sum(part.length for part, _ in self._rights)) * tile.k * gemm.arithmetic.itemsize
 
         def copy_right(coords: TileCoordinates, loop: Scope, slot: str, condition: str) -> None:
             first = coords.first_k(loop, "step")
             loop.block.line(f"expect(full.index({slot}), {count}, {condition})")
-            for number, (part, source) in enumerate(zip(b_parts(tile), self._rights, strict=True)):
+            for number, (part, source) in enumerate(self._rights):
                 target = f"full.index({slot}), rights[{number}].index({slot})"
                 loop.block.line(f"tma_load({source}, {coords.b_corner(part, first)}, {target}, {condition})")
 
@@ -147,7 +157,7 @@ class _Kernel:
         results = [coords.results(part, self._result_lanes(part), consumer % tile.subtiles) for part in self._parts]
         if not tile.persistent_blocks:
             given = [self._residual[0]] if self._residual else []
-            scopes = [each.scope for each in results] if pdl.has_room(tile) else []
+            scopes = [each.scope for each in results] if self._has_room else []
             pdl.wait_between_loads(lambda: self._writer.wait(outer), gemm.stores, scopes, given)
         if self._residual:
             self._request_residual(coords, consumer)
@@ -189,21 +199,32 @@ class _Kernel:
         position = loop.block.value(f"{turn} * {self._steps} + step")
         slot = loop.block.value(f"{position} % {tile.stages}")
         loop.block.line(f"wait(full.index({slot}), {position} // {tile.stages})")
-        seen = self._gemm.arithmetic.seen_as
-        started = []
+        left = f"left.index({slot} * {tile.subtiles} + {subtile})"
+        if self._gemm.arithmetic.splits:
+            left = loop.block.value(f"split_tf32({left}.load(operand_layout({self._layout(self._parts[0])})))")
+            for number, total in enumerate(totals):
+                high, low = (f"rights[{at}].index({slot})" for at in (number, number + len(totals)))
+                loop.block.line(f"{total} = wgmma_3xtf32({total}, {left}, {high}, {low})")
+            loop.block.line(f"release(empty.index({slot}))")
+            self._pass_turn(scope, consumer)
+            return dict(zip(b_parts(tile), totals, strict=True))
+        seen, started = self._gemm.arithmetic.seen_as, []
         for number, total in enumerate(totals):
-            operands = f"left.index({slot} * {tile.subtiles} + {subtile}), rights[{number}].index({slot})"
+            operands = f"{left}, rights[{number}].index({slot})"
             started.append(loop.block.variable(f"wgmma({total}, {operands}, {seen}, step > 0)"))
         # The stage before is free once no more than this step's products are under way.
         loop.block.line(f"{listed}= await_wgmma(({', '.join(started)},), {len(totals)})")
         loop.block.line(f"release(empty.index(({position} + {tile.stages - 1}) % {tile.stages}), step > 0)")
-        if tile.ping_pong > 1:
-            scope.block.line(f"release(turns.index({1 - consumer}))")
+        self._pass_turn(scope, consumer)
         finished = [f"sum{number}" for number in range(len(totals))]
         scope.block.line(f"{', '.join(finished)}, = await_wgmma(({listed}), 0)")
         if tile.persistent_blocks:
             scope.block.line(f"release(empty.index(({turn} * {self._steps} + {self._steps - 1}) % {tile.stages}))")
         return dict(zip(b_parts(tile), finished, strict=True))
+
+    def _pass_turn(self, scope: Scope, consumer: int) -> None:
+        if self._tile.ping_pong > 1:
+            scope.block.line(f"release(turns.index({1 - consumer}))")
 
     def _meet(self, coords: TileCoordinates, results: list[Results], totals: dict[Part, str]) -> None:
         partial = partial_sums(self._gemm, self._tile)

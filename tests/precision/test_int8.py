@@ -1,5 +1,6 @@
 """Calibration, TensorRT's cache, the quantised model, and `precision="auto"`."""
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -9,6 +10,11 @@ from hypothesis import strategies as st
 import stoker
 from stoker.api import build_with
 from stoker.compiler.options import BuildOptions
+from stoker.ir.narrow import with_native_float8
+from stoker.ir.primitives import Map
+from stoker.onnx.importer import import_model
+from stoker.onnx.reading import read_model
+from stoker.optimize.rules import simplify
 from stoker.quantize.cache import format_cache, parse_cache
 from stoker.quantize.statistics import Histogram
 from tests.support.command import command
@@ -58,6 +64,36 @@ def test_fp8_is_multiplied_where_it_can_be_and_means_what_its_saved_model_does(b
     assert 0.01 < error_of(engine, model, feed) < 0.1
     assert error_of(engine, path, feed) < 0.01
     assert error_of(stoker.load(engine.serialize(), device="cpu", trusted=False), path, feed) < 0.01
+
+
+def test_convolutions_multiply_fp8_too(build, device, tmp_path):
+    model, path, (feed,) = residual_network(), tmp_path / "quantized.onnx", images(1, seed=1)
+    engine = build(model, precision="fp8", calibration=images(4), save_quantized=path, optimization_level=0)
+    in_fp8 = {name for layer in engine.layers if layer["precision"] == "fp8" for name in layer["nodes"]}
+    assert ({"first", "linear"} <= in_fp8) == (device == "cuda")
+    assert error_of(engine, model, feed) < 0.1
+    assert error_of(stoker.load(engine.serialize(), device="cpu", trusted=False), model, feed) < 0.1
+
+
+def test_a_gpu_rounds_to_fp8_in_one_instruction_as_onnx_does(cuda):
+    text = "(float[N] x) => (y) { q = QuantizeLinear(x, one, zero)  y = DequantizeLinear(q, one, zero) }"
+    model = parse(text, 19, one=np.float32(1), zero=np.zeros((), ml_dtypes.float8_e4m3fn))
+    x = np.float32([*floats(200) * 100, *floats(50) / 100, 0, 17, 19, 464, 1e9, -1e9, np.nan, 2**-10, 3 * 2**-10])
+    graph = with_native_float8(simplify(import_model(read_model(model), {}).graph))
+    assert Map("to_float8", np.dtype(np.uint8)) in [node.primitive for node in graph.nodes]
+    got = build_for_cpu(model, device="cuda").run({"x": x})["y"]
+    np.testing.assert_array_equal(got, x.clip(-448, 448).astype(ml_dtypes.float8_e4m3fn).astype(np.float32))
+
+
+@pytest.mark.parametrize("zero", [np.uint8(0), np.uint8(101), np.int8(-7)])
+def test_a_convolution_stores_bytes_for_a_max_pooling(build, zero):
+    text = """(float[1,2,8,8] x) => (y) { [conv] a = Conv(x, w)
+        b = MaxPool<kernel_shape=[3,3], strides=[2,2], pads=[1,1,1,1]>(a)  y = QuantizeLinear(b, step, zero) }"""
+    model = parse(text, w=(floats(4, 2, 1, 1) * 4).round(), step=np.float32(0.5), zero=zero)
+    feed = {"x": (floats(1, 2, 8, 8) * 40).round() / 4 - 5}
+    engine = build(model, optimization_level=0)
+    assert [layer["outputs"][0]["dtype"] for layer in engine.layers if "conv" in layer["nodes"]] == [zero.dtype.name]
+    np.testing.assert_array_equal(engine.run(feed)["y"], reference(model)(feed)["y"])
 
 
 def test_a_gpu_stores_fp16_between_layers_of_bytes_but_never_their_raw_sums(cuda):

@@ -20,6 +20,7 @@ from triton.runtime import interpreter as triton_interpreter
 from triton.runtime.interpreter import FunctionRewriter, InterpreterBuilder, TensorHandle, interpreter_builder
 from triton.runtime.jit import JITFunction
 
+from stoker.ir import operations
 from stoker.targets.cuda.kernel import ENTRY
 from stoker.targets.cuda.toolchain.worker import define
 from tests.support import gluon
@@ -34,6 +35,8 @@ _ASSEMBLY = {
     "tanh.approx.f32": np.tanh,
     "mul.rn.f32": np.multiply,
     "cvt.rna.tf32": lambda x: ((x.view(np.int32) + 0x1000) & ~0x1FFF).view(np.float32),
+    "cvt.pack.sat.u8": lambda x: np.rint(np.nan_to_num(x)).clip(0, 255).astype(np.uint8),
+    "cvt.pack.sat.s8": lambda x: np.rint(np.nan_to_num(x)).clip(-128, 127).astype(np.int8),
     "ex2.approx": np.exp2,
     "rcp.approx": np.reciprocal,
     **dict.fromkeys(("griddepcontrol", "barrier.cluster"), lambda: np.zeros(1, np.int32)),
@@ -130,7 +133,7 @@ class _Results(list):
 
 
 def _assembly(self, text, constraints, arguments, types, is_pure, pack):
-    (function,) = (function for start, function in _ASSEMBLY.items() if text.startswith(start))
+    (function,) = (function for part, function in _ASSEMBLY.items() if part in text)
     return _Results([TensorHandle(function(*(x.data for x in arguments)), types[0].scalar)])
 
 
@@ -144,6 +147,12 @@ def _cast(self, source, type_):
     if type_.scalar == tl.bfloat16:
         return TensorHandle(_numbers(source).astype(ml_dtypes.bfloat16).view(np.uint16), tl.bfloat16)
     return TensorHandle(_numbers(source).astype(_numpy_type(type_.scalar)), type_.scalar)
+
+
+def _convert(self, source, type_, rounding, plain=InterpreterBuilder.create_fp_to_fp):
+    if type_.scalar != tl.float8e4nv:
+        return plain(self, source, type_, rounding)
+    return TensorHandle(operations.compute("to_float8", np.dtype(np.uint8), source.data), tl.float8e4nv)
 
 
 def _dot(self, a, b, total, *options, plain=InterpreterBuilder.create_dot):
@@ -277,6 +286,7 @@ def _install():
     InterpreterBuilder.create_extern_elementwise = _extern
     InterpreterBuilder.create_inline_asm = _assembly
     InterpreterBuilder.cast_impl = _cast
+    InterpreterBuilder.create_fp_to_fp = _convert
     InterpreterBuilder.get_all_ones_value = lambda self, type_: _scalar(-1, type_).handle
     InterpreterBuilder.create_dot = _dot
     InterpreterBuilder.create_masked_load = _load

@@ -20,6 +20,7 @@ from stoker.compiler.quantization import calibrate_ranges
 from stoker.dla import Plan
 from stoker.folders import cache_folder
 from stoker.ir.graph import Model
+from stoker.ir.narrow import with_native_float8
 from stoker.loops.buffers import Buffer, Storage
 from stoker.loops.kernels import THREADS, Target
 from stoker.loops.steps import Layer, Preparation, walk_steps
@@ -121,7 +122,8 @@ def _build_for(
     ]
     # On a CPU, 16 bits would only imitate the GPU, and a fallback is there to be used.
     precision = "fp32" if processor.is_fallback and options.precision in ("fp16", "bf16") else options.precision
-    graph, widths = choose_widths(expand_composites(model.graph), precision, target.device, options.peaks)
+    graph = expand_composites(with_native_float8(model.graph) if target.has_float8 else model.graph)
+    graph, widths = choose_widths(graph, precision, target.device, options.peaks)
     program = schedule(dataclasses.replace(model, graph=graph), hints, widths)
     tuning = Tuning(
         cache,

@@ -119,9 +119,9 @@ def examine(model: onnx_ir.Model, options: BuildOptions, build: Builder) -> Find
 def _bytes_for(layer: Layer, options: BuildOptions) -> DType | None:
     pin = precision_pin(layer.node)
     wanted = pin or options.precision
-    if wanted == "fp8" and layer.is_conv:
+    if wanted == "fp8" and len(layer.blocks) > 1:
         if pin:
-            raise OptionError(f"the Conv '{node_name(layer.node)}' is pinned to fp8, which only matrix products take.")
+            raise OptionError(f"the Conv '{node_name(layer.node)}' is pinned to fp8, which no grouped one takes.")
         return None
     return _BYTES.get(wanted) if pin or layer.gains_from_bytes(options.device) else None
 

@@ -25,7 +25,7 @@ def define_matmul(matmul: MatMul, a: Value, b: Value) -> Value:
 
 
 def define_conv(conv: Conv, x: Value, w: Value) -> Value:
-    x, w = (functions.cast(operand, working_dtype(conv.dtype)) for operand in (x, w))
+    x, w = (convert(operand, working_dtype(conv.dtype)) for operand in (x, w))
     outputs, inputs, *window = w.shape
     patches = functions.windows(
         x, window, strides=conv.strides, dilations=conv.dilations, before=conv.before, after=conv.after

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 
 import ml_dtypes
 import numpy as np
 
 from stoker.ir import functions, shaping
 from stoker.ir.dtypes import FLOAT32, FLOAT64, FLOATS, INT32, INT64, UINT8, Array, DType, dtype_named
-from stoker.ir.graph import Value
+from stoker.ir.graph import Graph, Node, Value
 from stoker.ir.primitives import Gather, Map
-from stoker.ir.trace import constant
+from stoker.ir.trace import constant, emit, retrace
 
 NARROW_INTEGERS = frozenset(map(dtype_named, ("int4", "uint4", "int2", "uint2")))
 FLOAT8 = dtype_named("float8_e4m3fn")
@@ -91,6 +92,31 @@ def decoded_from(value: Value) -> Value | None:
             return None
         source = source.node.inputs[0]
     return source if source.dtype in NARROW_FLOATS and table.array is _table(source.dtype) else None
+
+
+def with_native_float8(graph: Graph) -> Graph:
+    """For a target that rounds to `FLOAT8` in one instruction."""
+
+    def visit(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value] | None:
+        if node.primitive != Map("bitcast", FLOAT8):
+            return None
+        # The sign's test leads to the float, and encoding that again shows whether this is its code.
+        x = inputs[0]
+        for _ in ("cast", "where", "lt", "bitcast"):
+            x = x.node.inputs[0] if x.node and x.node.inputs else x
+        if x.dtype != FLOAT32 or not _is_same(functions.cast(_encode_float(x, FLOAT8, True), UINT8), inputs[0]):
+            return None
+        return [functions.bitcast(emit(Map("to_float8", UINT8), x), FLOAT8)]
+
+    return retrace(graph, visit) if any(node.primitive == Map("bitcast", FLOAT8) for node in graph.walk()) else graph
+
+
+def _is_same(x: Value, y: Value) -> bool:
+    if x.array is not None and y.array is not None:
+        return x.dtype == y.dtype and np.array_equal(x.array, y.array)
+    if x is y or x.node is None or y.node is None:
+        return x is y
+    return x.primitive == y.primitive and all(map(_is_same, x.node.inputs, y.node.inputs))
 
 
 def _encode_integer(x: Value, dtype: DType) -> Value:

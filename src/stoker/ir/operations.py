@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import ml_dtypes
 import numpy as np
 
 from stoker.ir.dtypes import ARITHMETIC, BOOL, FLOATS, INTEGERS, Array, DType, extremes, working_dtype
@@ -72,7 +73,8 @@ OPERATIONS = {
 """Besides these there are `where`, `cast` and `bitcast`.
 
 A cast to bool tests for non-zero. A float goes to an integer toward zero, by way of int64 unless the target is uint64;
-out of that range it gives some value.
+out of that range it gives some value. A target that `has_float8` also renders `to_float8`, which no portable graph
+holds: the bits of a float32's nearest E4M3, saturated.
 """
 
 REDUCTIONS = ("add", "mul", "min", "max")
@@ -92,6 +94,9 @@ def compute(op: str, dtype: DType, *operands: Array) -> Array:
             return np.where(*operands).astype(dtype, copy=False)
         if op == "bitcast":
             return operands[0].view(dtype)
+        if op == "to_float8":
+            largest = float(ml_dtypes.finfo(ml_dtypes.float8_e4m3fn).max)
+            return np.asarray(operands[0].clip(-largest, largest)).astype(ml_dtypes.float8_e4m3fn).view(dtype)
         widened = [x.astype(working_dtype(x.dtype), copy=False) for x in operands]
         if op != "cast":
             return np.asarray(OPERATIONS[op].compute(*widened)).astype(dtype, copy=False)

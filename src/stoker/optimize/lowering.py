@@ -164,4 +164,4 @@ def _map(op: str, node: Node, operands: Sequence[Scalar]) -> Scalar:
         x = convert(operands[0], source) if source in HALVES else operands[0]
         bits = target if target in HALVES else working_dtype(target)
         return convert(x if x.dtype == bits else Apply(bits, "bitcast", (x,)), working_dtype(target))
-    return apply(op, *operands)
+    return Apply(target, op, tuple(operands)) if op == "to_float8" else apply(op, *operands)

@@ -78,9 +78,9 @@ class _Writer(GraphBuilder):
             self._connect(node, 0, x)
             self._quantize_weights(layer, node, group)
         # A shortcut that reads the bytes too spares a convolutional network a float copy of every block's output.
-        # A transformer's residual stream has outliers, and stays as it is.
+        # A transformer's residual stream has outliers, and stays as it is. So does any in FP8, which has four digits.
         is_shortcut = all(n.op_type in _READS_BYTES_TOO and _PIN not in n.metadata_props for n, _ in others)
-        if others and is_shortcut and all(layer.is_conv for layer in group.layers):
+        if others and is_shortcut and encoding.dtype != FLOAT8 and all(layer.is_conv for layer in group.layers):
             if encoding.gain is not None:
                 x = self.op("Mul", x, self.constant(encoding.along_axis(1 / encoding.gain, first.rank)))
             for node, place in others:

@@ -26,7 +26,7 @@ _PATTERN_LENGTH = 1_000_003  # A prime, so that no stride of a tensor lines up w
 _MOST_CHECKED_STEPS = 1 << 17
 _MOST_CHECKED_HEADS, _MOST_CHECKED_QUERIES = 6, 48
 _TOLERANCES = {FLOAT16: 1e-2, BFLOAT16: 4e-2}
-_STEPPING = frozenset({"round", "floor", "ceil", "lt", "le", "eq", "ne"})
+_STEPPING = frozenset({"to_float8", "round", "floor", "ceil", "lt", "le", "eq", "ne"})
 
 
 class Contents:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from stoker.ir.dtypes import INT8, UINT8
 from stoker.ir.graph import Graph
 from stoker.ir.narrow import FLOAT8
-from stoker.optimize.rules import attention, identities, integers, weights
+from stoker.optimize.rules import attention, identities, integers, pooling, weights
 from stoker.optimize.rules.driver import rewrite
 from stoker.optimize.rules.gates import merge_gates
 from stoker.optimize.rules.narrowing import compute_only_what_is_read
@@ -14,9 +14,9 @@ from stoker.optimize.rules.siblings import merge_siblings
 
 def simplify(graph: Graph, *, has_float8: bool = False) -> Graph:
     """FP8 is multiplied as such only if the device `has_float8`. Elsewhere its decoded values are, which is faster."""
-    if any(value.dtype in (INT8, UINT8, FLOAT8) for node in graph.walk() for value in node.inputs):
+    if any(value.dtype in (INT8, UINT8, FLOAT8) for node in graph.walk() for value in (*node.inputs, *node.outputs)):
         products = [integers.multiply_bytes, *[integers.multiply_float8] * has_float8]
-        graph = rewrite(graph, (weights.fold_pad_into_conv, *products), fold=False)
+        graph = rewrite(graph, (weights.fold_pad_into_conv, pooling.quantize_before_pooling, *products), fold=False)
     # Attention goes before the weights, because it applies a scale for free and a weight would have to be copied.
     graph = rewrite(graph, (*identities.RULES, *attention.RULES))
     graph = rewrite(graph, (*identities.RULES, weights.fold_scale_into_weights, weights.fold_pad_into_conv))

@@ -15,7 +15,7 @@ from stoker.ir.graph import Value
 from stoker.ir.operations import compute
 from stoker.optimize.flow import viewed
 from stoker.optimize.rules.driver import Match, op_of, rule
-from stoker.optimize.rules.operands import split_constant
+from stoker.optimize.rules.operands import split_constant, without_repeats
 
 _MAX_STEPS = 6
 _LARGE_ADDEND = 1024
@@ -162,7 +162,7 @@ def _scaled_terms(match: Match, x: Value, scale: Value, depth: int) -> _Affine |
     inner = _scaled_terms(match, parts[0], joined if op == "mul" else scale, depth - 1)
     if inner is None or op == "mul":
         return inner
-    return _plus(inner, joined) if op == "add" else (functions.apply(op, _total(inner), joined), None)
+    return _plus(inner, joined) if op == "add" else (functions.apply(op, _total(inner), without_repeats(joined)), None)
 
 
 @rule("round", changes_rounding=True)

@@ -41,6 +41,10 @@ class Match:
         self.seen.append(node)
         return node
 
+    def is_alone(self, value: Value) -> bool:
+        """Whether the value has one user."""
+        return self._uses[value] <= 1
+
 
 Rewrite: TypeAlias = Callable[..., Value | None]
 

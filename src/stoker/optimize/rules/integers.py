@@ -97,7 +97,7 @@ def _joint_scale(anchor: Node, left: _Decoding, scales: Array) -> Value:
     return scale if left.scale is None else scale * functions.cast(shaping.reshape(left.scale, ()), FLOAT32)
 
 
-@rule(p.MatMul)
+@rule(p.MatMul, p.Conv)
 def multiply_float8(match: Match, *_: Value) -> Value | None:
     """(a * sa) @ (b * sb) == (a @ b) * sa * sb, with sums in float32."""
     with folding_constants():
@@ -105,7 +105,11 @@ def multiply_float8(match: Match, *_: Value) -> Value | None:
         scales = None if found is None else _per_output(found[1].scale, 1, match.node)
         if found is None or scales is None or any(operand.zero is not None for operand in found):
             return None
-        total = emit(p.MatMul(FLOAT32), found[0].codes, found[1].codes)
+        anchor = match.node.primitive
+        assert isinstance(anchor, p.MatMul | p.Conv)
+        if isinstance(anchor, p.Conv) and anchor.groups != 1:
+            return None
+        total = emit(dataclasses.replace(anchor, dtype=FLOAT32), found[0].codes, found[1].codes)
         return functions.cast(total * _joint_scale(match.node, found[0], scales), match.node.output.dtype)
 
 

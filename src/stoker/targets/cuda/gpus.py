@@ -62,6 +62,11 @@ class GpuModel:
         return self.sm >= 80 and self.tensor_operations / 2 / 3 > 2 * 128
 
     @property
+    def has_packed_conversion(self) -> bool:
+        """Whether one quick instruction, F2IP, rounds two floats and saturates them to bytes."""
+        return self.sm >= 86
+
+    @property
     def has_fast_tanh(self) -> bool:
         return self.sm >= 75
 

@@ -65,6 +65,7 @@ _DOUBLE = _ANY | {
 }
 # In single precision, Triton's plain division, root and exponential are approximations.
 _SINGLE = _DOUBLE | {
+    "to_float8": "{0}.to(tl.float8e4nv).to(tl.uint8, bitcast=True)",
     "sqrt": "tl.sqrt_rn({0})",
     "div": "tl.div_rn({0}, {1})",
     "sigmoid": "tl.div_rn(1.0, 1.0 + libdevice.exp(-{0}))",
@@ -167,6 +168,18 @@ def quantization_of(scalar: Scalar) -> tuple[Scalar, int] | None:
     (operand,) = scalar.arguments
     is_bounded = operand.dtype == FLOAT32 and max(map(abs, _range_of(operand))) < _SMALL_INTEGERS
     return _unrounded(operand) if is_bounded else None
+
+
+def unclamped(x: Scalar, shift: int, dtype: DType) -> Scalar | None:
+    """A quantisation's `x` without the clamps that saturating does too; None if the byte would wrap instead."""
+    low, high = np.iinfo(dtype).min - shift, np.iinfo(dtype).max - shift
+    if not low <= _range_of(x)[0] <= _range_of(x)[1] <= high:
+        return None
+    while isinstance(x, Apply) and isinstance(bound := x.arguments[-1], Literal):
+        if not ((x.op == "min" and bound.value >= high) or (x.op == "max" and bound.value <= low)):
+            break
+        x = x.arguments[0]
+    return x
 
 
 def _unrounded(x: Scalar) -> tuple[Scalar, int] | None:

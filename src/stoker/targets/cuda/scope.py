@@ -20,6 +20,7 @@ from stoker.targets.cuda.operations import (
     spell_literal,
     spell_operation,
     type_name,
+    unclamped,
 )
 from stoker.targets.cuda.parameters import Parameters
 from stoker.targets.cuda.source import Block, Term
@@ -167,15 +168,24 @@ class Scope:
                 self._scalars[scalar] = self._quantized(*quantization, scalar.dtype)
             elif missing := [operand for operand in scalar.operands if operand not in self._scalars]:
                 pending += reversed(missing)
+                if isinstance(scalar, Apply) and scalar.op == "to_float8":
+                    self._before_rounding(scalar)
             else:
                 self._scalars[scalar] = self._render(scalar)
         return self._scalars[root]
 
     def _quantized(self, x: Scalar, shift: int, dtype: DType) -> Term:
+        self._before_rounding(x)
+        if self.gpu.has_packed_conversion and (inner := unclamped(x, shift, dtype)):
+            shifted = f"shifted_integer({{}}, {shift})" if shift else "{}"
+            return self.emit(f"saturated_{dtype.name}({shifted})", self.scalar(inner))
+        return self.emit(f"(nearest_small_integer({{}}) + {shift}).to({type_name(dtype)})", self.scalar(x))
+
+    def _before_rounding(self, x: Scalar) -> None:
+        """What is about to keep eight bits needs no exact erf."""
         for part in scalars.walk([x]):
             if isinstance(part, Apply) and (part.op, part.dtype) == ("erf", FLOAT32) and part not in self._scalars:
                 self._scalars[part] = self.emit("close_erf({})", self.scalar(part.arguments[0]))
-        return self.emit(f"(nearest_small_integer({{}}) + {shift}).to({type_name(dtype)})", self.scalar(x))
 
     def _render(self, scalar: Scalar) -> Term:
         operands = [self._scalars[operand] for operand in scalar.operands]

@@ -91,6 +91,21 @@ def close_erf(x):
     return ((1.0 - tl.exp2(power * size)).to(tl.int32, bitcast=True) | sign).to(x.dtype, bitcast=True)
 
 
+_ROUNDED_PAIR = "{ .reg .b32 a, b; cvt.rni.s32.f32 a, $1; cvt.rni.s32.f32 b, $2; "
+_TO_UINT8 = tl.constexpr(_ROUNDED_PAIR + "cvt.pack.sat.u8.s32.b32 a, b, a, 0; cvt.u16.u32 $0, a; }")
+_TO_INT8 = tl.constexpr(_ROUNDED_PAIR + "cvt.pack.sat.s8.s32.b32 a, b, a, 0; cvt.u16.u32 $0, a; }")
+
+
+@triton.jit
+def saturated_uint8(x):
+    return tl.inline_asm_elementwise(_TO_UINT8, "=h,f,f", [x], tl.uint8, is_pure=True, pack=2)
+
+
+@triton.jit
+def saturated_int8(x):
+    return tl.inline_asm_elementwise(_TO_INT8, "=h,f,f", [x], tl.int8, is_pure=True, pack=2)
+
+
 # From 2**23 on, a float32's last bit counts ones. So an addition converts, faster than the instruction for it.
 
 
@@ -98,6 +113,12 @@ def close_erf(x):
 def nearest_small_integer(x):
     """For a float32 below 2**22 in size. Ties go to the even one."""
     return (x + 12582912.0).to(tl.int32, bitcast=True) - 0x4B400000
+
+
+@triton.jit
+def shifted_integer(x, shift: tl.constexpr):
+    """`round(x) + shift` below 2**22 in size. A larger one stays large."""
+    return (x + 12582912.0) - (12582912.0 - shift)
 
 
 @triton.jit

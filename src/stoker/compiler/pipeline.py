@@ -18,6 +18,7 @@ from stoker.compiler.processors import Processor, notices_for, processors_for
 from stoker.compiler.profiles import Profile, overall_ranges, read_profiles
 from stoker.compiler.quantization import calibrate_ranges
 from stoker.dla import Plan
+from stoker.files.labels import labels_in
 from stoker.folders import cache_folder
 from stoker.ir.graph import Model
 from stoker.ir.narrow import with_native_float8
@@ -25,7 +26,7 @@ from stoker.loops.buffers import Buffer, Storage
 from stoker.loops.kernels import THREADS, Target
 from stoker.loops.steps import Layer, Preparation, walk_steps
 from stoker.onnx.importer import import_model
-from stoker.onnx.reading import read_model
+from stoker.onnx.reading import metadata_of, read_model
 from stoker.optimize.precision import choose_widths
 from stoker.optimize.rules import simplify
 from stoker.optimize.schedule import expand_composites, recipe_nests, schedule
@@ -45,6 +46,9 @@ _log = logging.getLogger("stoker")
 def compile_source(source: Any, options: BuildOptions) -> EngineFile:
     """Build an engine from anything that `read_model` takes."""
     model = read_model(source)
+    metadata = metadata_of(model)
+    header = {"metadata": metadata, "labels": labels_in(metadata), **options.header}
+    options = dataclasses.replace(options, header=header)
     if options.dla is not None:
         model, options = dla.emulated(model, options, reference_builder(options, _compile_graph))
     return compile_in_precision(model, options, processors_for(options), _compile_graph)

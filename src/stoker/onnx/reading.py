@@ -141,6 +141,14 @@ def _deserialize(proto: onnx.ModelProto, what: str, path: Path | None) -> onnx_i
     return model
 
 
+def metadata_of(model: onnx_ir.Model) -> dict[str, str]:
+    def text(entry: str | bytes) -> str:
+        # Protobuf gives a string that is not UTF-8 as bytes.
+        return entry.decode(errors="replace") if isinstance(entry, bytes) else entry
+
+    return {text(key): text(value) for key, value in model.metadata_props.items()}
+
+
 def graphs_of(model: onnx_ir.Model) -> list[onnx_ir.Graph | onnx_ir.Function]:
     return [model.graph, *model.functions.values()]
 

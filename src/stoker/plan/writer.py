@@ -82,7 +82,8 @@ def write_engine(model: Model, builds: Sequence[TargetBuild], header: Mapping[st
         "weight_bytes": store.size,
         "targets": descriptions,
     }
-    directory = tables.encode_directory(tables.Directory(inputs, outputs, tuple(profiles), targets))
+    metadata, labels = tuple(header.get("metadata", {}).items()), tuple(header.get("labels", ()))
+    directory = tables.encode_directory(tables.Directory(inputs, outputs, tuple(profiles), targets, metadata, labels))
     sections = json.dumps(described).encode(), graph, directory, store.size
     if store.size > _LARGEST_KEPT_IN_MEMORY:
         # In a nameless file, the weights are not in memory once more. Without room for it they have to be.

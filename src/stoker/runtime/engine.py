@@ -84,6 +84,16 @@ class Engine:
         return self.file.header
 
     @property
+    def metadata(self) -> Dict[str, str]:
+        """The model's `metadata_props`."""
+        return dict(self.file.directory.metadata)
+
+    @property
+    def labels(self) -> Tuple[str, ...]:
+        """The name of each class. Empty if neither the metadata nor the build gave any."""
+        return self.file.directory.labels
+
+    @property
     def target(self) -> Dict[str, Any]:
         """The header's description of the target in use."""
         target: Dict[str, Any] = self.header["targets"][self._target_number]

@@ -52,6 +52,8 @@ class Directory(NamedTuple):
     outputs: Tuple[TensorInfo, ...]
     profiles: Tuple[Profile, ...]
     targets: Tuple[Target, ...]
+    metadata: Tuple[Tuple[str, str], ...] = ()  # The first release's directories end before these.
+    labels: Tuple[str, ...] = ()
 
 
 class Kernel(NamedTuple):
@@ -135,6 +137,10 @@ class _Cursor:
         self._position += count
         return self._data[self._position - count : self._position]
 
+    @property
+    def is_at_end(self) -> bool:
+        return self._position == len(self._data)
+
     def integer(self) -> int:
         return int.from_bytes(self._take(8), "little", signed=True)
 
@@ -160,7 +166,8 @@ def encode_directory(directory: Directory) -> bytes:
         [(numbers[name], list(zip(*bounds))) for name, bounds in profile.items()] for profile in directory.profiles
     ]
     targets = [(*target[:4], list(target.features), target.sm, target.code) for target in directory.targets]
-    return _encode((list(map(tensor, directory.inputs)), list(map(tensor, directory.outputs)), profiles, targets))
+    inputs, outputs = list(map(tensor, directory.inputs)), list(map(tensor, directory.outputs))
+    return _encode((inputs, outputs, profiles, targets, list(directory.metadata), list(directory.labels)))
 
 
 def decode_directory(data: bytes) -> Directory:
@@ -185,7 +192,9 @@ def decode_directory(data: bytes) -> Directory:
     inputs, outputs = many(tensor), many(tensor)
     profiles = many(lambda: dict(many(bounds)))
     targets = many(lambda: Target(integer(), text(), text(), text(), many(text), integer(), blob()))
-    return Directory(inputs, outputs, profiles, targets)
+    if cursor.is_at_end:
+        return Directory(inputs, outputs, profiles, targets)
+    return Directory(inputs, outputs, profiles, targets, many(lambda: (text(), text())), many(text))
 
 
 def encode_code(code: Code) -> bytes:

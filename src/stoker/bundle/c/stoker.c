@@ -70,6 +70,13 @@ static void read_profiles(stoker_engine *engine, cursor *table) {
         }
 }
 
+/* The first release's directories end before these lists, which then read as empty. */
+static void read_metadata(stoker_engine *engine, cursor table) {
+    engine->metadata = table;
+    for (int64_t strings = 2 * next_count(&table, 32); strings > 0; strings--) next_blob(&table);
+    engine->labels = table;
+}
+
 typedef struct {
     const char *name, *device;
     int64_t sm, merit;
@@ -216,6 +223,7 @@ static int load_engine(stoker_engine *engine, const char *path, stoker_device de
     if (read_tensors(engine, &table, 1) || read_tensors(engine, &table, 0)) return -1;
     read_profiles(engine, &table);
     if (choose_target(engine, &table, device, &code)) return -1;
+    read_metadata(engine, table);
     table = cursor_over(code);
     return load_code(engine, &table);
 }
@@ -268,6 +276,28 @@ void stoker_free_engine(stoker_engine *engine) {
 }
 
 stoker_device stoker_engine_device(const stoker_engine *engine) { return engine->device ? STOKER_CUDA : STOKER_CPU; }
+
+/* The first string of an item, in a list whose items have `fields` strings each, or NULL. */
+static const char *listed_string(cursor list, int fields, int64_t item) {
+    if (item < 0 || item >= next_count(&list, 16 * fields)) return NULL;
+    for (int64_t skipped = 0; skipped < item * fields; skipped++) next_blob(&list);
+    return next_blob(&list).data;
+}
+
+const char *stoker_metadata_key(const stoker_engine *engine, int entry) {
+    return listed_string(engine->metadata, 2, entry);
+}
+
+const char *stoker_metadata(const stoker_engine *engine, const char *key) {
+    cursor list = engine->metadata;
+    for (int64_t entries = key ? next_count(&list, 32) : 0; entries > 0; entries--) {
+        const char *name = next_blob(&list).data, *value = next_blob(&list).data;
+        if (!strcmp(name, key)) return value;
+    }
+    return NULL;
+}
+
+const char *stoker_label(const stoker_engine *engine, int number) { return listed_string(engine->labels, 1, number); }
 
 const char *stoker_engine_warning(const stoker_engine *engine) { return engine->warning[0] ? engine->warning : NULL; }
 

@@ -45,6 +45,12 @@ stoker_device stoker_engine_device(const stoker_engine *engine);
 /* Why an engine that has GPU code runs on the CPU, or else NULL. */
 const char *stoker_engine_warning(const stoker_engine *engine);
 
+/* The model's metadata and the names of its classes, in UTF-8. The strings last as long as the engine. Each function
+ * returns NULL where there is none, which is no failure. Entries and classes are numbered from 0. */
+const char *stoker_metadata(const stoker_engine *engine, const char *key);
+const char *stoker_metadata_key(const stoker_engine *engine, int entry);
+const char *stoker_label(const stoker_engine *engine, int number);
+
 /* Tensors are numbered from 0, the inputs first. */
 int stoker_tensor_count(const stoker_engine *engine);
 const stoker_tensor *stoker_tensor_at(const stoker_engine *engine, int tensor);

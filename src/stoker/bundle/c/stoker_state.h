@@ -13,7 +13,7 @@ struct stoker_engine {
     char *directory;
     int tensor_count, input_count, threads, ordinal;
     tensor_entry *tensors;
-    cursor profiles, messages, picks;
+    cursor profiles, metadata, labels, messages, picks;
     int64_t state_words, kernel_count, *kernels, *modules;
     library code;
     entry_point shapes, run, close;

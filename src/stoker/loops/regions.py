@@ -13,6 +13,7 @@ from stoker.loops import scalars
 from stoker.loops.attention import Scores
 from stoker.loops.buffers import Buffer, Placement
 from stoker.loops.nests import Nest, Store
+from stoker.loops.recurrence import Recurrence
 from stoker.loops.scalars import Scalar
 
 
@@ -84,6 +85,8 @@ class Region(abc.ABC):
     tensors: tuple[StoredTensor, ...]
     scores: Scores | None = None
     """An attention's."""
+    recurrence: Recurrence | None = None
+    """A Loop's. Its operands are the constant weights of the phases, and it has no epilogue."""
     gates: int = 1
     """Into how many equal parts the epilogue divides N. It sees the same column of each, as a `Gate`."""
 
@@ -119,7 +122,7 @@ class Region(abc.ABC):
     @property
     @abc.abstractmethod
     def nests(self) -> tuple[Nest, ...]:
-        """The whole region as plain loops, to run in turn. Sort and Suppress have none: each target has a kernel."""
+        """The region as plain loops, to run in turn. Sort, Suppress and Loop have none: each target has a kernel."""
 
     @property
     @abc.abstractmethod

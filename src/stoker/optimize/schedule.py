@@ -38,6 +38,7 @@ from stoker.optimize.in_place import extends_input, find_overwrites, prefix_cond
 from stoker.optimize.indexing import Space
 from stoker.optimize.lowering import Lowering
 from stoker.optimize.memory import Memory, laid_out, row_major
+from stoker.optimize.recurrences import recurrent_region
 from stoker.optimize.regions import AnchoredRegion, AttentionRegion, NestRegion, RowRegion, nest_over
 from stoker.optimize.widths import Widths
 
@@ -370,7 +371,13 @@ class _Scheduler:
         varies = not sizes.symbols_of(before.shape).isdisjoint(changing)
         return varies and prefix_condition(node) == 1 and before not in self.overwrites
 
+    def _place_stacked(self, value: Value) -> Placement:
+        return self._place(value, range(value.rank))
+
     def _loop(self, node: Node, loop: p.Loop) -> None:
+        if region := recurrent_region(node, self.memory, self.widths, self.hints, self._place_stacked):
+            self.steps.append(region)
+            return
         body, count = loop.body, len(node.inputs)
         buffers = self._new_buffers(node.outputs)
         self.memory.placements.update(zip(body.inputs, map(whole, buffers), strict=False))

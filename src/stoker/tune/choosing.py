@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from stoker.ir import sizes
-from stoker.ir.primitives import Sort, Suppress
+from stoker.ir.primitives import Loop, Sort, Suppress
 from stoker.ir.sizes import Symbol
 from stoker.loops.hints import size_hint
 from stoker.loops.kernels import Candidate, Launch, Target
@@ -96,7 +96,7 @@ class Chooser:
             hints, limit = self.points[point].hints, self.tuning.workspace
             if len(run) == 1:
                 offered = list(self.target.candidates(run[0], hints))
-                resort = [] if isinstance(run[0].anchor, Sort | Suppress) else [self._plain(run[0])]
+                resort = [] if isinstance(run[0].anchor, Sort | Suppress | Loop) else [self._plain(run[0])]
             else:
                 offered = list(self.target.joint_candidates(run, hints))
                 resort = [self._separately(run)] if offered else []

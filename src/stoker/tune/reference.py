@@ -19,12 +19,14 @@ from stoker.loops.attention import Scores
 from stoker.loops.buffers import Buffer, Placement
 from stoker.loops.hints import count_hint, size_hint
 from stoker.loops.nests import Store, parts_of
+from stoker.loops.recurrence import Recurrence
 from stoker.loops.regions import Region
 from stoker.loops.scalars import Accumulator, Apply, Checked, Literal, Load, Lookup, Position, Reduction, Scalar
 
 _PATTERN_LENGTH = 1_000_003  # A prime, so that no stride of a tensor lines up with its repeats.
 _MOST_CHECKED_STEPS = 1 << 17
 _MOST_CHECKED_HEADS, _MOST_CHECKED_QUERIES = 6, 48
+_MOST_CHECKED_ROUNDS = 3
 _TOLERANCES = {FLOAT16: 1e-2, BFLOAT16: 4e-2}
 _STEPPING = frozenset({"to_float8", "round", "floor", "ceil", "lt", "le", "eq", "ne"})
 
@@ -196,6 +198,8 @@ def _written(
 ) -> tuple[Array, Array, Sequence[Store]]:
     if region.scores is not None:
         return _attended(region, region.scores, contents)
+    if region.recurrence is not None:
+        return _recurred(region, region.recurrence, contents)
     hints, product = contents.hints, None
     if region.anchor is None:
         (nest,) = region.nests
@@ -254,3 +258,30 @@ def _attended(region: Region, scores: Scores, contents: Contents) -> tuple[Array
     interpreter.give(Accumulator(region.accumulator_dtype, index), results)
     offsets, values = np.broadcast_arrays(interpreter.size(stores[-1].offset), interpreter.scalar(stores[-1].value))
     return offsets.reshape(-1), values.reshape(-1), stores
+
+
+def _recurred(region: Region, recurrence: Recurrence, contents: Contents) -> tuple[Array, Array, Sequence[Store]]:
+    """What a recurrence writes in its first steps. Over many, it may magnify the last bit without limit."""
+    shape = [size_hint(scalars.extent_of(axis), contents.hints) for axis in recurrence.axes]
+    axes = dict(zip(recurrence.axes, np.indices(shape, sparse=True), strict=True))
+    written: list[list[Array]] = []
+
+    def run(interpreter: _Interpreter, stores: Sequence[Store], handed: Scalar) -> Array:
+        results = [np.broadcast_arrays(interpreter.size(x.offset), interpreter.scalar(x.value)) for x in stores]
+        left = np.broadcast_to(interpreter.scalar(handed), shape)
+        for item, (offsets, values) in zip(stores, results, strict=True):
+            contents[item.buffer].view(values.dtype)[offsets] = values
+            if item.buffer is region.result.buffer:
+                written.append([offsets.reshape(-1), values.reshape(-1)])
+        return left
+
+    weights = [contents.tensor(x.placement).astype(FLOAT64).reshape(shape[0], shape[2], -1) for x in region.operands]
+    left = run(_Interpreter(contents, axes), recurrence.start, recurrence.first)
+    for step in range(min(size_hint(scalars.extent_of(recurrence.step), contents.hints), _MOST_CHECKED_ROUNDS)):
+        for phase, operand, right in zip(recurrence.phases, region.operands, weights, strict=True):
+            interpreter = _Interpreter(contents, {**axes, recurrence.step: np.asarray(step)})
+            for gate, sums in enumerate(np.split(left.astype(operand.dtype).astype(FLOAT64) @ right, phase.gates, 2)):
+                interpreter.give(recurrence.sums(gate), sums)
+            left = run(interpreter, phase.stores, phase.handed)
+    offsets, values = map(np.concatenate, zip(*written, strict=True))
+    return offsets, values, recurrence.phases[-1].stores

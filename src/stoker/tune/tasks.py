@@ -31,6 +31,8 @@ def operations(region: Region) -> Size:
         return 2 * count * sizes.product(region.operands[1].shape[1:])
     if isinstance(region.anchor, p.Attention):
         return 2 * (count + sizes.product(region.operands[0].shape)) * region.operands[1].shape[2]
+    if region.recurrence is not None:
+        return region.recurrence.operations
     if region.anchor is not None:
         return sizes.product(region.operands[0].shape)
     return sizes.total(nest.work for nest in region.nests)

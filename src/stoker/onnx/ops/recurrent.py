@@ -1,19 +1,17 @@
-"""RNN, GRU and LSTM. The inputs of all steps are projected at once, so a step multiplies only the hidden state."""
+"""RNN, GRU and LSTM. One GEMM projects the inputs of all steps and directions, and one Loop takes the steps."""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from stoker.errors import ModelError
-from stoker.ir import control, functions, shaping
+from stoker.ir import control, functions, shaping, sizes
 from stoker.ir.dtypes import INT64, working_dtype
 from stoker.ir.graph import Value
 from stoker.ir.sizes import Size
 from stoker.onnx.attributes import forwarded
-from stoker.onnx.ops.control import slice_at
 from stoker.onnx.registry import default_values, find_operator, onnx_op
 
 Activation = Callable[[Value], Value]
@@ -23,26 +21,30 @@ _ACTIVATION_OPSET = 22
 
 
 @dataclass(frozen=True)
-class _Direction:
-    """What the steps of one direction share. `weights` is `[hidden, gates * hidden]`."""
+class _Shared:
+    """What all steps share. The directions run side by side, along the first axis of every tensor.
 
-    number: int
+    `weights` is `[directions, hidden, gates * hidden]`.
+    """
+
     weights: Value
     bias: Value
-    activations: Sequence[Activation]
+    activations: Sequence[Sequence[Activation]]
     clip: float | None
 
     def gates(self, x: Value) -> list[Value]:
-        hidden = self.weights.shape[0]
+        hidden = self.weights.shape[1]
         count = x.shape[-1] // hidden
         assert isinstance(count, int)
         return [shaping.narrow(x, -1, gate * hidden, hidden) for gate in range(count)]
 
-    def activate(self, which: int, x: Value) -> Value:
-        return self.activations[which](x if self.clip is None else functions.clip(x, -self.clip, self.clip))
+    def activate(self, which: int, x: Value, *, clips: bool = True) -> Value:
+        x = functions.clip(x, -self.clip, self.clip) if clips and self.clip is not None else x
+        first, last = (self.activations[direction][which](x) for direction in (0, -1))
+        return first if first is last else functions.where(shaping.iota((2, 1, 1), 0) < 1, first, last)
 
 
-Cell = Callable[[_Direction, Value, Sequence[Value]], Sequence[Value]]
+Cell = Callable[[_Shared, Value, Sequence[Value]], Sequence[Value]]
 """From a step's projected input and the state to the next state, whose first part is the output."""
 
 
@@ -101,52 +103,38 @@ def _recur(
     alphas, betas = iter(activation_alpha), iter(activation_beta)
     chosen = [_activation(name, alphas, betas) for name in activations or [*usual_activations] * len(senses)]
 
-    passes = []
-    for number, is_backward in enumerate(senses):
-        input_bias, hidden_bias = (slice_at(slice_at(bias, number), half) for half in (0, 1))
-        projected = functions.matmul(x, shaping.swap_last_axes(slice_at(w, number)))
-        projected += input_bias if keeps_hidden_bias else input_bias + hidden_bias
-        own = chosen[number * len(usual_activations) :]
-        shared = _Direction(number, shaping.swap_last_axes(slice_at(r, number)), hidden_bias, own, clip)
-        first = [slice_at(part, number) for part in state]
-        passes.append(_pass(functools.partial(cell, shared), projected, first, lengths, is_backward=is_backward))
-    y, *last = (
-        shaping.concat([shaping.unsqueeze(part, -3) for part in parts], -3) for parts in zip(*passes, strict=True)
-    )
-    if layout:
-        y, last = shaping.transpose(y, (2, 0, 1, 3)), [shaping.transpose(part, (1, 0, 2)) for part in last]
-    return [functions.cast(part, dtype) for part in (y, *last)]
+    directions, width, each = len(senses), gates * hidden, len(usual_activations)
+    input_bias, hidden_bias = (shaping.narrow(bias, 1, half, 1) for half in (0, 1))
+    projected = functions.matmul(x, shaping.swap_last_axes(shaping.reshape(w, (directions * width, w.shape[-1]))))
+    projected += shaping.reshape(input_bias if keeps_hidden_bias else input_bias + hidden_bias, (directions * width,))
+    shared = _Shared(shaping.swap_last_axes(r), hidden_bias, [chosen[at * each :] for at in range(directions)], clip)
 
+    def time(number: Size, count: Size) -> Size:
+        """Where a direction is after so many steps."""
+        return sizes.select(sizes.equal(number, 1) if directions == 2 else int(senses[0]), steps - 1 - count, count)
 
-def _pass(
-    cell: Callable[[Value, Sequence[Value]], Sequence[Value]],
-    projected: Value,
-    first: Sequence[Value],
-    lengths: Value | None,
-    *,
-    is_backward: bool,
-) -> list[Value]:
-    """The outputs of all steps in one direction, then the last state."""
-    steps = projected.shape[0]
-
-    def step(count: Size, state: Sequence[Value]) -> control.Round:
-        time = steps - 1 - count if is_backward else count
-        after = cell(slice_at(projected, time), state)
+    def step(count: Size, before: Sequence[Value]) -> control.Round:
+        shape = directions, batch, width
+        own = shaping.view(projected, shape, lambda number, row, at: [time(number, count), row, number * width + at])
+        after = cell(shared, own, before)
         if lengths is None:
             return control.Round(after, after[:1])
-        is_live = lengths > time
-        kept = [functions.where(is_live, new, old) for new, old in zip(after, state, strict=True)]
+        is_live = lengths > shaping.indexed((directions, 1, 1), lambda number, *_: time(number, count))
+        kept = [functions.where(is_live, new, old) for new, old in zip(after, before, strict=True)]
         return control.Round(kept, [functions.where(is_live, after[0], 0)])
 
     if steps == 1:
-        only = step(0, first)
-        last, y = list(only.carried), shaping.unsqueeze(only.stacked[0], 0)
+        only = step(0, state)
+        last, stacked = list(only.carried), shaping.unsqueeze(only.stacked[0], 0)
     else:
-        *last, y = control.loop(step, first, limit=steps)
+        *last, stacked = control.loop(step, state, limit=steps)
     if lengths is not None:
         # onnxruntime gives an empty sequence a state of zeros, whatever it started with.
         last = [functions.where(lengths > 0, part, 0) for part in last]
-    return [shaping.flip(y, 0) if is_backward else y, *last]
+    y = shaping.view(stacked, stacked.shape, lambda count, number, *at: [time(number, count), number, *at])
+    if layout:
+        y, last = shaping.transpose(y, (2, 0, 1, 3)), [shaping.transpose(part, (1, 0, 2)) for part in last]
+    return [functions.cast(part, dtype) for part in (y, *last)]
 
 
 @onnx_op("RNN", since=7)
@@ -159,7 +147,7 @@ def rnn(
     initial: Value | None = None,
     **attributes: Any,
 ) -> list[Value]:
-    def cell(shared: _Direction, projected: Value, state: Sequence[Value]) -> list[Value]:
+    def cell(shared: _Shared, projected: Value, state: Sequence[Value]) -> list[Value]:
         return [shared.activate(0, projected + functions.matmul(state[0], shared.weights))]
 
     return _recur(cell, 1, ["Tanh"], (x, w, r, bias, lengths), [initial], **attributes)
@@ -177,12 +165,12 @@ def gru(
     linear_before_reset: bool,
     **attributes: Any,
 ) -> list[Value]:
-    def cell(shared: _Direction, projected: Value, state: Sequence[Value]) -> list[Value]:
-        (hidden,), size = state, shared.weights.shape[0]
+    def cell(shared: _Shared, projected: Value, state: Sequence[Value]) -> list[Value]:
+        (hidden,), size = state, shared.weights.shape[1]
         if linear_before_reset:
             recurrent = shared.gates(functions.matmul(hidden, shared.weights) + shared.bias)
         else:
-            recurrent = shared.gates(functions.matmul(hidden, shaping.narrow(shared.weights, 1, 0, 2 * size)))
+            recurrent = shared.gates(functions.matmul(hidden, shaping.narrow(shared.weights, 2, 0, 2 * size)))
         *direct, candidate = shared.gates(projected)
         update, reset = (shared.activate(0, a + b) for a, b in zip(direct, recurrent, strict=False))
         if linear_before_reset:
@@ -211,19 +199,19 @@ def lstm(
     input_forget: bool,
     **attributes: Any,
 ) -> list[Value]:
-    def cell(shared: _Direction, projected: Value, state: Sequence[Value]) -> list[Value]:
+    def cell(shared: _Shared, projected: Value, state: Sequence[Value]) -> list[Value]:
         hidden, memory = state
         gates = shared.gates(projected + functions.matmul(hidden, shared.weights))
 
         def gate(which: int, seen: Value) -> Value:
             if peepholes is None:
                 return shared.activate(0, gates[which])
-            peephole = shared.gates(slice_at(peepholes, shared.number))[which]
+            peephole = shared.gates(shaping.unsqueeze(peepholes, 1))[which]
             return shared.activate(0, gates[which] + functions.cast(peephole, seen.dtype) * seen)
 
         admit = gate(0, memory)
         memory = (1 - admit if input_forget else gate(2, memory)) * memory + admit * shared.activate(1, gates[3])
-        return [gate(1, memory) * shared.activations[2](memory), memory]
+        return [gate(1, memory) * shared.activate(2, memory, clips=False), memory]
 
     if peepholes is not None:
         peepholes = shaping.with_shape(peepholes, (r.shape[0], 3 * r.shape[-1]))

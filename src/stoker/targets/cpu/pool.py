@@ -69,7 +69,7 @@ def _seat(pool: Value, thread: Value | int) -> Value:
     return pool + (thread * _SEAT_BYTES + _SEATS)
 
 
-def _pause(f: Function, machine: Machine) -> None:
+def pause(f: Function, machine: Machine) -> None:
     if machine.architecture == "x86_64":
         f.call("llvm.x86.sse2.pause")
     else:
@@ -138,7 +138,7 @@ def _write_worker(module: Module, machine: Machine, work: Function) -> Function:
             f.call(work.symbol, pool, thread, share.threads)
             spins.value = 0
             f.continue_()
-        _pause(f, machine)
+        pause(f, machine)
         spins.value += 1
         with f.when(spins.value % _SPINS_PER_YIELD == 0):
             f.call("sched_yield", returns=I32)
@@ -201,7 +201,7 @@ def _await_workers(f: Function, machine: Machine, pool: Value) -> None:
     # The caller sleeps but never yields: beside a busy process a yield would cost it a whole time slice.
     seat, spins = _seat(pool, 0), f.variable(0)
     with f.while_(lambda: f.atomic_load(I64, pool + _UNFINISHED) != 0):
-        _pause(f, machine)
+        pause(f, machine)
         spins.value += 1
         with f.when(spins.value >= _SPINS):
             _set_asleep(f, seat, 1)

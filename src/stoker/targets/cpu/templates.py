@@ -15,6 +15,7 @@ from stoker.targets.cpu.gemm.depthwise import depthwise_candidates, is_depthwise
 from stoker.targets.cpu.gemm.direct import direct_candidates
 from stoker.targets.cpu.gemm.toeplitz import toeplitz_candidates
 from stoker.targets.cpu.gemm.winograd import winograd_candidates
+from stoker.targets.cpu.recurrence import recurrence_candidates
 from stoker.targets.cpu.setting import Setting
 
 __all__ = ["Setting", "candidates", "joint_candidates"]
@@ -29,6 +30,8 @@ def candidates(region: Region, setting: Setting) -> Iterator[Candidate]:
         return
     if region.scores:
         yield from attention_candidates(region, region.scores, setting)
+    elif region.recurrence:
+        yield from recurrence_candidates(region, region.recurrence, setting)
     elif (contraction := contraction_of(region)) and (window := sizes.static(contraction.window)) is not None:
         if (conv := contraction.conv) and is_depthwise(region, conv, window):
             yield from depthwise_candidates(region, conv, window, setting)

@@ -24,6 +24,7 @@ from stoker.targets.cuda.gpus import GpuModel
 from stoker.targets.cuda.kernel import TritonKernel
 from stoker.targets.cuda.nests import nest_candidates, render_nest
 from stoker.targets.cuda.poisoning import poison_launch
+from stoker.targets.cuda.recurrence.search import recurrence_candidates
 from stoker.targets.cuda.sequences import sequence_candidates
 from stoker.targets.cuda.setting import Setting
 from stoker.targets.cuda.toolchain.compile import Binary, compile_kernels, toolchain_digest
@@ -58,6 +59,8 @@ class CudaTarget(Target):
     def candidates(self, region: Region, hints: Mapping[Symbol, int]) -> Iterator[Candidate]:
         if region.anchor is None:
             yield from nest_candidates(region.nests, hints, self.model)
+        elif region.recurrence is not None:
+            yield from recurrence_candidates(region, region.recurrence, self._setting(region, hints))
         elif isinstance(region.anchor, templates.ANCHORS):
             yield from templates.candidates(region, self._setting(region, hints))
         else:

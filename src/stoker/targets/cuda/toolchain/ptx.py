@@ -32,6 +32,9 @@ def edited(ptx: str, parameters: Sequence[str], cluster: int, unsigned: Sequence
         ptx = _replaced(ptx, "\n.reqntid", f"\n.explicitcluster\n.reqnctapercluster {cluster}, 1, 1\n.reqntid")
     if any(unsigned):
         ptx = _replaced(ptx, ".s32.s8.s8", ".s32" + "".join(".u8" if each else ".s8" for each in unsigned))
+    if re.search(r"\.target sm_[56]\d\b", ptx):
+        # Before Volta every atomic is relaxed and spans the GPU, and may not say so.
+        ptx = re.sub(r"atom\.global\.(gpu\.relaxed|relaxed\.gpu)", "atom.global", ptx)
     return _without_packed_additions(ptx)
 
 

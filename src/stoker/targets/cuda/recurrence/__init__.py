@@ -1,0 +1,1 @@
+"""A recurrence as one persistent kernel."""

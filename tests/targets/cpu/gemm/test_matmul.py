@@ -107,3 +107,18 @@ def test_bytes_take_the_saturating_instruction_only_where_it_cannot(left, pair, 
     problem = Problem(lambda x: functions.matmul(x, constant(weights)), [((40, 35), left)], machine=AVX2)
     assert any("i8" in name for name in problem.tactics()) == is_safe
     problem.check()
+
+
+def test_blocks_of_k_change_no_bit(monkeypatch):
+    rows, weights = Symbol("rows", 0, 1000), constant(random((150, 70)))
+    problem = Problem(
+        lambda x: functions.tanh(functions.matmul(x, weights)), [((rows.size, 150), np.float32)], {rows: 40}
+    )
+    monkeypatch.setattr("stoker.targets.cpu.gemm.search.RESIDENT_BYTES", 0)
+    inputs, results = problem.inputs({rows: 53}), {}
+    for limit in (1 << 20, 2048):
+        for module in ("blocking", "macrokernel"):
+            monkeypatch.setattr(f"stoker.targets.cpu.gemm.{module}.K_BLOCK_BYTES", limit)
+        launches = next(iter(problem.tactics().values()))
+        results[launches[-1].kernel] = problem.run(launches, inputs, {rows: 53})
+    np.testing.assert_array_equal(*results.values())

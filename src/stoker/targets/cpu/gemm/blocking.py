@@ -11,13 +11,16 @@ from stoker.loops.kernels import Launch
 from stoker.loops.nests import count_of
 from stoker.targets.cpu.gemm import microkernel
 from stoker.targets.cpu.gemm.arithmetic import WORD
-from stoker.targets.cpu.gemm.macrokernel import PackedGemm, TileWriter, multiply
+from stoker.targets.cpu.gemm.macrokernel import K_BLOCK_BYTES, PackedGemm, TileWriter, multiply, multiply_in_blocks
 from stoker.targets.cpu.kernel import KernelWriter
 from stoker.targets.cpu.scope import Scope
 from stoker.targets.cpu.setting import Setting, each_step, grain, unravel
 
 _LEFT_BLOCK_BYTES = 16 << 10
 _BLOCK_ROWS = 256
+_LEAST_K_BLOCKS = 3
+_CARRIED_BYTES = 48 << 10
+"""The sums that wait on the stack for the next block of K."""
 _TASKS_PER_THREAD = 4
 _GEMV_ROWS, _FEW_PASSES = 3, 2
 _SMALLEST_GEMV_BYTES, _ALWAYS_GEMV_BYTES = 32 << 10, 1 << 20
@@ -39,11 +42,18 @@ def gemm_launches(
     return gemv if is_gemv == 1 else [*gemv, _tiled_launch(name, gemm, batch, setting, streams, 1 - is_gemv)]
 
 
+def _has_k_blocks(gemm: PackedGemm, setting: Setting) -> bool:
+    """Whether a panel would leave the cache before its rows have passed."""
+    is_deep = sizes.at_most(_LEAST_K_BLOCKS * K_BLOCK_BYTES, gemm.panel_bytes)
+    return is_deep and not gemm.taps and not gemm.tile.paired and setting.hint(gemm.tiles) > _FEW_PASSES
+
+
 def _block_tiles(gemm: PackedGemm, batches: Size, setting: Setting, streams: bool) -> int:
     """The tiles in a step: as many as cache allows, unless the threads would then be short of steps."""
     tile = gemm.tile
     if streams:
-        most, others = _BLOCK_ROWS // tile.rows, setting.hint(batches * gemm.panels)
+        rows = _CARRIED_BYTES // tile.step_bytes if _has_k_blocks(gemm, setting) else _BLOCK_ROWS
+        most, others = min(rows, _BLOCK_ROWS) // tile.rows, setting.hint(batches * gemm.panels)
     else:
         most, others = _LEFT_BLOCK_BYTES // (setting.hint(gemm.k_words) * WORD * tile.rows), setting.hint(batches)
     wanted = math.ceil(_TASKS_PER_THREAD * setting.threads / others)
@@ -69,7 +79,9 @@ def _tiled_launch(
             writer.argument(count_of([block])),
         )
         span = number * tiles // count, (number + 1) * tiles // count
-        if streams:
+        if streams and _has_k_blocks(gemm, setting):
+            multiply_in_blocks(scope, gemm, span, scope.size(panel.size), block_tiles)
+        elif streams:
             # Few rows wait on memory, so where there may be few, enough is prefetched for them.
             fewest = max(int(sizes.bounds(gemm.tiles)[0]), _FEW_PASSES)
             first, passes = scope.size(panel.size), min(block_tiles, setting.hint(gemm.tiles), fewest)

@@ -24,6 +24,8 @@ Span = tuple[Value, Value]
 
 # A right operand of up to this size stays in a core's own cache while the rows pass by.
 RESIDENT_BYTES = 160 << 10
+K_BLOCK_BYTES = 96 << 10
+"""Of a panel. The next block arrives meanwhile, and the left operand streams through the same cache."""
 _SHORT_DEPTH, _SHORTEST_PREFETCHED_DEPTH = 128, 32
 
 
@@ -83,6 +85,24 @@ def multiply(
             writer.write(number, panel * tile.width, words, prefetch)
 
 
+def multiply_in_blocks(scope: Scope, gemm: PackedGemm, tiles: Span, panel: Value, most_tiles: int) -> None:
+    """One panel that is too long for the cache, by blocks of K. Each sum still takes its terms in the same order."""
+    f, tile, scope = scope.f, gemm.tile, scope.at({})
+    words = address(scope, gemm.b, gemm.b_offset) + panel * scope.size(gemm.panel_bytes)
+    depth, count = scope.size(gemm.words), K_BLOCK_BYTES // tile.step_bytes // tile.unroll * tile.unroll
+    each = tile.rows * tile.step_bytes
+    sums = f.stack(tile.arithmetic.word, most_tiles * tile.rows * tile.width, align=CACHE_LINE)
+    f.zero(sums, (tiles[1] - tiles[0]) * each)
+    pace, writer = tile.unroll * tile.step_bytes // f.maximum(tiles[1] - tiles[0], 1), TileWriter(scope, gemm)
+    with f.loop(0, depth, count) as first:
+        stop = f.minimum(first + count, depth)
+        ahead = f.variable(words + stop * tile.step_bytes)
+        prefetch = microkernel.Prefetch(ahead, pace, microkernel.prefetch_lines(tile, most_tiles))
+        with f.loop(*tiles) as number:
+            own = sums + (number - tiles[0]) * each
+            writer.write_block(number, panel * tile.width, words, (first, stop), own, prefetch)
+
+
 class TileWriter:
     """Writes the code for one tile: a branch for each height, and the epilogue."""
 
@@ -119,6 +139,22 @@ class TileWriter:
             self._set_aside(sums)
         self._finish_from_memory(self._sums, first, height, column)
 
+    def write_block(
+        self, number: Value, column: Value, words: Value, terms: Span, sums: Value, prefetch: microkernel.Prefetch
+    ) -> None:
+        """Adds some of the terms to a tile's `sums`, and does the epilogue after the last."""
+        f, gemm, tile = self._scope.f, self._gemm, self._gemm.tile
+        first = number * self._short + f.minimum(number, self._taller)
+        height = self._short + (number < self._taller).cast(self._short.type)
+        panel, depth = words + terms[0] * tile.step_bytes, microkernel.Depth(terms[1] - terms[0])
+        with f.when(terms[1] == self._depth.words):
+            self._prefetch_for_epilogue(first, column)
+        for rows, least in _by_height(f, height, tile.heights(gemm.m), isinstance(gemm.m, int)):
+            starts = [start + terms[0] * WORD for start in self._starts(first, height, rows, least)]
+            self._set_aside(microkernel.accumulate(f, tile, starts, [panel], depth, prefetch, sums), sums)
+        with f.when(terms[1] == self._depth.words):
+            self._finish_from_memory(sums, first, height, column)
+
     def write_gemv(self, first_panel: Value) -> None:
         """One row at a time against several panels, each of which the processor prefetches as a stream of its own."""
         f, gemm, tile, scope = self._scope.f, self._gemm, self._gemm.tile, self._scope.at({})
@@ -150,9 +186,9 @@ class TileWriter:
                 for line in range(0, tile.width * item, CACHE_LINE):
                     scope.f.prefetch(start + scope.size(at * stride * item + line))
 
-    def _set_aside(self, sums: Sequence[Sequence[Value]]) -> None:
+    def _set_aside(self, sums: Sequence[Sequence[Value]], place: Value | None = None) -> None:
         for at, total in enumerate(total for line in sums for total in line):
-            self._scope.f.store(total, self._sums.at(at, total.type))
+            self._scope.f.store(total, (self._sums if place is None else place).at(at, total.type))
 
     @property
     def _is_short(self) -> bool:

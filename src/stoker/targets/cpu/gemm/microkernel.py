@@ -131,11 +131,18 @@ def accumulate(
     panels: Sequence[Value],
     depth: Depth,
     prefetch: Prefetch | None = None,
+    so_far: Value | None = None,
 ) -> list[list[Value]]:
-    """The vectors of sums for each of `panels` and in it each of `rows`. Both are the addresses of first words."""
+    """The vectors of sums for each of `panels` and in it each of `rows`. Both are the addresses of first words.
+
+    They start from zero, or from those that lie at `so_far` in the same order.
+    """
     word, multiply = tile.arithmetic.word, tile.arithmetic.step
     vector, columns, together = word.vector(tile.lanes), range(tile.vectors), 2 if tile.paired else 1
     sums = [[[f.variable(0, vector) for _ in columns] for _ in rows] for _ in panels]
+    for at, total in enumerate(total for lines in sums for line in lines for total in line):
+        if so_far is not None:
+            total.value = f.load(vector, so_far.at(at, vector))
     cursors = [f.variable(panel) for panel in panels]
     add_pairs = inner_product_steps.add_from_memory if tile.has_avx512 else inner_product_steps.add_in_registers
 

@@ -132,8 +132,8 @@ def contraction_of(region: Region) -> Contraction | None:
 def _matmul(region: Region) -> Contraction:
     a, b = region.operands
     # The axes along which B does not change join M, so that they share each pass over it.
-    lead = max((axis + 1 for axis, extent in enumerate(b.shape[:-2]) if extent != 1), default=0)
     (*outer, n), index = axes_over(region.epilogue_shape)
+    lead = tuple(axis for axis, extent in zip(outer, b.shape[:-2], strict=False) if extent != 1)
     gate, channel = sizes.new_axis(region.gates), sizes.new_axis(b.shape[-2])
     column = gate.size * extent_of(n) + n.size
 
@@ -143,7 +143,7 @@ def _matmul(region: Region) -> Contraction:
 
     accesses = access(a, (index[-2], channel.size), -1), access(b, (channel.size, column), -2)
     return Contraction(
-        tuple(outer[:lead]), tuple(outer[lead:]), gate, n, (), channel, *accesses, index, region.epilogue
+        lead, tuple(axis for axis in outer if axis not in lead), gate, n, (), channel, *accesses, index, region.epilogue
     )
 
 

@@ -23,7 +23,7 @@ from stoker.optimize.masks import as_band_matrix, as_progression
 # Each head of each layer computes a term again, so a long or costly one is better stored. An exponential, which every
 # score needs anyway, takes about this many steps.
 _MAX_STEPS, _COSTLY_STEPS = 16, 8
-_MAX_DEPTH = 32
+_MAX_DEPTH, _MAX_MATRICES = 32, 2
 
 
 def _score_shape(anchor: Node) -> Shape:
@@ -39,7 +39,8 @@ class _Part:
     steps: frozenset[Node] = frozenset()
     is_positional: bool = False
     """It uses the key's position, so that it may tell which keys to skip."""
-    reads_matrix: bool = False
+    matrices: int = 0
+    """How many of its loads differ for each query and key."""
 
 
 def stored_for_scores(anchor: Node, is_free: Callable[[Node], bool]) -> frozenset[Value]:
@@ -60,7 +61,7 @@ def stored_for_scores(anchor: Node, is_free: Callable[[Node], bool]) -> frozense
         spanned = sizes.product(
             n for n, at in zip(value.shape, index, strict=True) if sizes.symbols_of([at]) & {*axes[2:]}
         )
-        loaded = _Part(frozenset({value}), reads_matrix=is_matrix and sizes.at_most(matrix_count, spanned))
+        loaded = _Part(frozenset({value}), matrices=is_matrix and sizes.at_most(matrix_count, spanned))
         if node is None or depth == _MAX_DEPTH or not is_free(node):
             return loaded
         if indexing.is_view(value):
@@ -77,9 +78,11 @@ def stored_for_scores(anchor: Node, is_free: Callable[[Node], bool]) -> frozense
             frozenset().union(*(part.stored for part in parts)),
             frozenset({node}).union(*(part.steps for part in parts)),
             any(part.is_positional for part in parts),
-            any(part.reads_matrix for part in parts),
+            sum(part.matrices for part in parts),
         )
-        is_useful = whole.is_positional or (is_matrix and not whole.reads_matrix)
+        # A term as large as the scores would be written only to be read once.
+        most_matrices = _MAX_MATRICES if value.count == sizes.product(_score_shape(anchor)) else 0
+        is_useful = whole.is_positional or (is_matrix and whole.matrices <= most_matrices)
         return whole if is_useful and sum(map(_cost, whole.steps)) <= _MAX_STEPS else loaded
 
     index = [axis.size for axis in axes]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from stoker.ir.dtypes import INT8, UINT8
 from stoker.ir.graph import Graph
 from stoker.ir.narrow import FLOAT8
-from stoker.optimize.rules import attention, identities, integers, pooling, weights
+from stoker.optimize.rules import attention, identities, integers, pooling, relative, weights
 from stoker.optimize.rules.driver import rewrite
 from stoker.optimize.rules.gates import merge_gates
 from stoker.optimize.rules.narrowing import compute_only_what_is_read
@@ -18,9 +18,11 @@ def simplify(graph: Graph, *, has_float8: bool = False) -> Graph:
         products = [integers.multiply_bytes, *[integers.multiply_float8] * has_float8]
         graph = rewrite(graph, (weights.fold_pad_into_conv, pooling.quantize_before_pooling, *products), fold=False)
     # Attention goes before the weights, because it applies a scale for free and a weight would have to be copied.
-    graph = rewrite(graph, (*identities.RULES, *attention.RULES))
+    graph = rewrite(graph, (*identities.RULES, *attention.RULES, relative.multiply_along_diagonals))
     graph = rewrite(graph, (*identities.RULES, weights.fold_scale_into_weights, weights.fold_pad_into_conv))
     # A query that is narrowed to one token is no longer a sibling of its keys and values.
     graph = merge_siblings(merge_gates(compute_only_what_is_read(graph)))
     last = weights.add_by_convolving, weights.fold_batch_into_rows, weights.keep_rows_in_order
-    return rewrite(graph, (*last, identities.drop_zero_bias, identities.compose_reshapes))
+    return rewrite(
+        graph, (relative.share_repeated_weights, *last, identities.drop_zero_bias, identities.compose_reshapes)
+    )

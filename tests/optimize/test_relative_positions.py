@@ -1,0 +1,26 @@
+"""Terms of relative position, as DeBERTa's export spells them."""
+
+import numpy as np
+import pytest
+
+from tests.support.onnx_models import assert_matches, floats, parse
+
+TEXT = """(float[N, 2, 6, 8] q, float[N, 2, 9, 8] k) => (y) {
+    batch = Shape<end = 1>(q)  repeats = Concat<axis = 0>(batch, ones)  every = Tile(positions, repeats)
+    queries = Reshape(q, rows_6)  keys = Reshape(k, rows_9)  turned = Transpose<perm = [0, 2, 1]>(keys)
+    count = Shape<end = 1>(queries)  shape = Concat<axis = 0>(count, ones)  indices = Expand(table, shape)
+    by_distance = MatMul(queries, every)  term = GatherElements<axis = 2>(by_distance, indices)
+    products = MatMul(queries, turned)  scores = Add(products, term)  weights = Softmax(scores)
+    y = MatMul(weights, keys)
+}"""
+DISTANCES = np.subtract.outer(range(6), range(9))
+
+
+@pytest.mark.parametrize(
+    ("table", "is_toeplitz"), [(np.clip(DISTANCES // 2, -3, 2), True), (DISTANCES**2 * np.arange(9) % 5, False)]
+)
+def test_a_lookup_by_distance_moves_into_the_weights(device, table, is_toeplitz):
+    shapes = {"ones": [1, 1], "rows_6": [-1, 6, 8], "rows_9": [-1, 9, 8]}
+    model = parse(TEXT, positions=floats(2, 8, 5), table=table[None], **shapes)
+    engine = assert_matches(model, {"q": floats(3, 2, 6, 8), "k": floats(3, 2, 9, 8)}, device=device)
+    assert ([layer["kind"] for layer in engine.layers] == ["MatMul", "Attention"]) == is_toeplitz

@@ -73,7 +73,7 @@ def build(
         tolerance: For "auto", the largest error. By default a relative L2 error of 0.1 on any output of any sample.
         metric: For "auto", `metric(outputs, float32_outputs)` gives a sample's error, whose mean `tolerance` bounds.
         threads: How many CPU threads to tune for and run on. By default, as many as the process may use.
-        workspace: The most scratch bytes that a tactic may ask for. Any limit builds, 0 too.
+        workspace: The most scratch bytes for a tactic, unless only the fallback needs so few. Any limit builds.
         optimization_level: From 0, which times nothing, to 5, which times every tactic.
         timing_cache: A file in which to keep the tuner's results, True for the usual one, or False for none.
         dump_kernels: A folder for each layer's generated source, and its PTX or assembly.

@@ -22,11 +22,13 @@ SPECIAL = [np.nan, np.inf, -np.inf, 2e4, 3e9, -3e9, 1e20, 0.0]
 
 
 @pytest.fixture(params=["cpu", "loops", "cuda"])
-def target(request):
+def target(request, monkeypatch):
     """The options that choose a target's kernel, or the plain loops."""
     if request.param == "cuda":
         request.getfixturevalue("cuda")
-    return {"workspace": 0} if request.param == "loops" else {"device": request.param}
+    if request.param == "loops":
+        monkeypatch.setattr("stoker.targets.cpu.templates.attention_candidates", lambda *_: ())
+    return {} if request.param == "loops" else {"device": request.param}
 
 
 def attended(scores, v):

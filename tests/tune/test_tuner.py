@@ -74,11 +74,16 @@ def test_a_guarded_winner_has_the_plain_loops_behind_it(monkeypatch):
     assert tactics(assert_matches(MODEL, FEED, {"x": floats(7, 96)}, **TUNED)) == ["even rows", "loops"]
 
 
-def test_a_workspace_limit_only_rules_candidates_out(monkeypatch, caplog):
-    offer(monkeypatch, lambda best: [dataclasses.replace(best, name="hungry", workspace=1)])
-    assert tactics(assert_matches(MODEL, FEED, workspace=1, **TUNED)) == ["hungry"]
+def test_a_workspace_limit_rules_out_all_but_the_most_frugal(monkeypatch, caplog):
+    def both(best):
+        hungry = dataclasses.replace(best, name="hungry", workspace=2, cost=0.0)
+        return [hungry, dataclasses.replace(best, name="frugal", workspace=1)]
+
+    offer(monkeypatch, both)
+    monkeypatch.setattr(CpuBench, "time", lambda self, contenders: [1.0, 2.0])
+    assert tactics(assert_matches(MODEL, FEED, workspace=2, **TUNED)) == ["hungry"]
     with caplog.at_level(logging.DEBUG, "stoker"):
-        assert tactics(assert_matches(MODEL, FEED, workspace=0, **TUNED)) == ["loops"]
+        assert tactics(assert_matches(MODEL, FEED, workspace=0, **TUNED)) == ["frugal"]
     assert "skipped hungry: it needs more workspace" in caplog.text
 
 

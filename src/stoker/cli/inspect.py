@@ -68,6 +68,8 @@ def inspect(
         say(f"\nTarget {target['name']}: {target['device']}, {target['architecture']}, {len(target['layers'])} layers")
         say(f"  Memory at the usual shapes: {memory}\n")
         _say_layers(target["layers"])
+        for cliff in pages.cliffs(target):
+            say(f"\n  {cliff}")
 
 
 def _say_header(path: str, header: Mapping[str, Any]) -> None:

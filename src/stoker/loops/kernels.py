@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from stoker.ir.dtypes import Array
+from stoker.ir.dtypes import Array, DType
 from stoker.ir.sizes import Shape, Size, Symbol
 from stoker.loops.buffers import Buffer
 from stoker.loops.nests import Nest
@@ -105,6 +105,8 @@ class Candidate:
     workspace: Size = 0
     tolerance: float = 0.0
     """Error allowed beyond that of the operands' type, as a share of the result's range."""
+    is_fallback: bool = False
+    """It was not made for this anchor or these sizes, and is there so that the layer can always run."""
 
 
 @dataclass(frozen=True)
@@ -174,6 +176,10 @@ class Target(abc.ABC):
     has_float8: bool = False
     room_beside: int = 0
     """Layers with up to so many results leave enough of the processor idle to run side by side."""
+
+    @abc.abstractmethod
+    def roofline(self, dtype: DType) -> tuple[float, float]:
+        """Roughly the most operations a second in products of this type, and bytes a second from memory."""
 
     @abc.abstractmethod
     def nest(self, nest: Nest, hints: Mapping[Symbol, int]) -> Sequence[Launch]:

@@ -37,6 +37,8 @@ class Layer:
     reads: frozenset[Buffer] = frozenset()
     writes: frozenset[Buffer] = frozenset()
     """A buffer that its launches mention, and that is in neither set, counts as being in both."""
+    cliff: str = ""
+    """What the user should know, if it is far slower than the processor allows. It follows the layer's name."""
 
 
 @dataclass(frozen=True)

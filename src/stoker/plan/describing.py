@@ -67,6 +67,7 @@ def describe_layers(layers: Sequence[Layer], hints: Mapping[Symbol, int]) -> lis
                 "tactic": choice.tactic,
                 "tactics": [each.tactic for each in choices],
                 "runners_up": [each.tactic for each in layer.choices if each.runner_up],
+                **({"cliff": layer.cliff} if layer.cliff else {}),
                 "kernels": len(choice.launches),
                 "inputs": list(map(describe_tensor, inputs)),
                 "outputs": [describe_tensor(tensor) for tensors in outputs.values() for tensor in tensors],

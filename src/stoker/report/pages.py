@@ -53,9 +53,14 @@ def _engine_facts(header: Document, target: Document) -> dict[str, str]:
     }
 
 
+def cliffs(target: Document) -> list[str]:
+    return [f"The layer {layer['name']} {layer['cliff']}." for layer in target["layers"] if "cliff" in layer]
+
+
 def engine_page(title: str, header: Document, target: Document, roofline: Roofline | None) -> Page:
     """With a roofline, the target's layers have been profiled."""
     rows, facts, notes, tables = _layer_rows(target), _engine_facts(header, target), list(header.get("notices", ())), []
+    notes += cliffs(target)
     if roofline is not None:
         total = sum(row["ms"] for row in rows)
         for row, layer in zip(rows, target["layers"], strict=True):

@@ -19,7 +19,7 @@ from stoker.tune.cache import Timing, TimingCache
 from stoker.tune.progress import Progress
 from stoker.tune.selection import Run as Run
 from stoker.tune.selection import Selector
-from stoker.tune.tasks import TuningTask, depth, operations, task_key, weights_of
+from stoker.tune.tasks import SLOW_ESTIMATE, TuningTask, depth, operations, task_key, weights_of
 
 PLAIN = "loops"
 """The tactic that every region has: its generated loop nests."""
@@ -27,6 +27,7 @@ PLAIN = "loops"
 SEPARATE = "separate"
 _LEAST_TIMED_OPERATIONS = 1 << 18
 _LEAST_OPERATIONS_FOR_OTHER_SIZES = 1 << 24
+_TOO_HUNGRY = "it needs more workspace than the limit"
 _RUNNERS_UP = 2
 _WORTH_TRYING_FUSED = 1.5
 """Estimates err by less than this factor, so a fused kernel that they put further behind is not even compiled."""
@@ -64,6 +65,7 @@ class Chooser:
         self.tasks: dict[str, TuningTask] = {}
         self.entered: dict[tuple[Run, int], TuningTask] = {}
         self.offers: dict[tuple[Run, int], dict[str, Candidate]] = {}
+        self.too_hungry: dict[tuple[Run, int], dict[str, str]] = {}
 
     def run(self) -> dict[Region, Run]:
         """Settles every task, and returns the run that each region joins, if any."""
@@ -88,7 +90,7 @@ class Chooser:
         def launches() -> list[Launch]:
             return [launch for nest in region.nests for launch in self.target.nest(nest, self.program.hints)]
 
-        return Candidate(PLAIN, launches, math.inf)
+        return Candidate(PLAIN, launches, math.inf, is_fallback=True)
 
     def offered(self, run: Run, point: int) -> dict[str, Candidate]:
         """The candidates that the workspace allows, by name. The last resort is among them."""
@@ -101,10 +103,15 @@ class Chooser:
                 offered = list(self.target.joint_candidates(run, hints))
                 resort = [self._separately(run)] if offered else []
                 offered = [each for each in offered if each.cost <= _WORTH_TRYING_FUSED * resort[0].cost]
+            made = [each.workspace for each in offered if not each.is_fallback]
+            if limit is not None and made and len(run) == 1 and run[0].anchor is not None:
+                # The least that a kernel needs is a copy of an operand or so, and the fallback is many times slower.
+                limit = max(limit, min(size_hint(workspace, hints) for workspace in made))
             allowed = [c for c in offered if limit is None or not resort or size_hint(c.workspace, hints) <= limit]
             for candidate in offered:
                 if candidate not in allowed:
-                    _log.debug("%s: skipped %s: it needs more workspace than the limit", run[0].name, candidate.name)
+                    self.too_hungry.setdefault((run, point), {})[candidate.name] = _TOO_HUNGRY
+                    _log.debug("%s: skipped %s: %s", run[0].name, candidate.name, _TOO_HUNGRY)
             self.offers[run, point] = {candidate.name: candidate for candidate in [*allowed, *resort]}
         return self.offers[run, point]
 
@@ -157,7 +164,7 @@ class Chooser:
             most = self.target.candidates_at_level[self.tuning.level] if task.is_timed else len(ranked)
             for place, candidate in enumerate(list(task.candidates)):
                 if place and (candidate.cost == math.inf or (place >= most and candidate.name != SEPARATE)):
-                    task.skip(candidate, "its estimate is too slow")
+                    task.skip(candidate, SLOW_ESTIMATE)
         self.entered[run, point] = self.tasks[key]
         return self.tasks[key]
 
@@ -166,7 +173,7 @@ class Chooser:
         most = self.target.candidates_at_level[max(self.tuning.level - 1, 0)] if task.is_timed else 1
         for candidate in list(task.candidates):
             if task.candidates.index(candidate) >= most:
-                task.skip(candidate, "its estimate is too slow")
+                task.skip(candidate, SLOW_ESTIMATE)
             elif not weights_of(task.launches(candidate)).keys() <= usual_weights.keys():
                 task.skip(candidate, "it would need a second copy of the weights")
 

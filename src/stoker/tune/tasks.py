@@ -19,6 +19,7 @@ from stoker.loops.regions import Region
 from stoker.runtime.errors import DeviceError
 from stoker.tune import reference
 
+SLOW_ESTIMATE = "its estimate is too slow"
 _log = logging.getLogger("stoker")
 
 
@@ -71,6 +72,8 @@ class TuningTask:
     is_timed: bool
     seconds: float | None = None
     runners_up: list[str] = field(default_factory=list)
+    skipped: dict[str, str] = field(default_factory=dict)
+    """The reason for each candidate that has been dropped."""
     _launches: dict[str, Sequence[Launch]] = field(default_factory=dict)
 
     @property
@@ -96,6 +99,7 @@ class TuningTask:
 
     def skip(self, candidate: Candidate, reason: str) -> None:
         _log.debug("%s: skipped %s: %s", self.name, candidate.name, reason)
+        self.skipped[candidate.name] = reason
         self.candidates.remove(candidate)
 
     def _runs(self, bench: Bench, candidate: Candidate) -> bool:
@@ -149,7 +153,7 @@ class TuningTask:
                     _log.warning(
                         "%s: the tactic %s is not used, as %s. Please report this.", self.name, candidate.name, fault
                     )
-                    self.candidates.remove(candidate)
+                    self.skip(candidate, "it failed the check of its results")
             if not self.candidates:
                 return
             times = bench.time([self.launches(candidate) for candidate in self.candidates])

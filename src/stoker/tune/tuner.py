@@ -18,6 +18,7 @@ from stoker.loops.kernels import Candidate, Guard, Target
 from stoker.loops.regions import Region
 from stoker.loops.steps import Branch, Choice, Layer, Program, Repeat, Step, walk_steps
 from stoker.tune.choosing import SEPARATE, Chooser, Run, Tuning
+from stoker.tune.cliffs import find_cliffs
 from stoker.tune.library import library_winners
 from stoker.tune.tasks import depth, operations
 
@@ -38,15 +39,17 @@ def tune(program: Program, target: Target, tuning: Tuning) -> Program:
     chooser = Chooser(program, target, tuning)
     joined = chooser.run()
     alone = [step for step in walk_steps(program.steps) if isinstance(step, Region) and step not in joined]
-    assembler = _Assembler(chooser, library_winners(chooser, alone))
+    calls = library_winners(chooser, alone)
+    runs = [*dict.fromkeys(joined.values()), *((region,) for region in alone if region not in calls)]
+    assembler = _Assembler(chooser, calls, find_cliffs(chooser, runs))
     return dataclasses.replace(program, steps=assembler.with_layers(program.steps, joined))
 
 
 class _Assembler:
     """Makes layers of the winners: each a list of guarded choices that ends in one for any size."""
 
-    def __init__(self, chooser: Chooser, calls: Mapping[Region, Candidate]) -> None:
-        self._chooser, self._calls = chooser, calls
+    def __init__(self, chooser: Chooser, calls: Mapping[Region, Candidate], cliffs: Mapping[Run, str]) -> None:
+        self._chooser, self._calls, self._cliffs = chooser, calls, cliffs
         self._names: Counter[str] = Counter()
 
     def _choice(self, run: Run, point: int, limit: Size = 1) -> Choice:
@@ -120,6 +123,7 @@ class _Assembler:
             sizes.total(map(operations, run)),
             frozenset(buffer for region in run for buffer in region.reads),
             frozenset(buffer for region in run for buffer in (region.result.buffer, *region.writes)),
+            self._cliffs.get(run, ""),
         )
 
     def with_layers(self, steps: Sequence[Step], joined: Mapping[Region, Run]) -> tuple[Step, ...]:

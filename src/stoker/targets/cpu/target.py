@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
 
+from stoker.ir.dtypes import DType
 from stoker.ir.primitives import Sort, Suppress
 from stoker.ir.sizes import Symbol
 from stoker.loops.kernels import Bench, Candidate, Compiled, Image, Kernel, KernelCode, Launch, Target
@@ -17,7 +18,10 @@ from stoker.targets.cpu import templates
 from stoker.targets.cpu.bench import CpuBench
 from stoker.targets.cpu.kernel import CpuKernel
 from stoker.targets.cpu.nests import render_nest
+from stoker.targets.cpu.setting import CYCLE
 from stoker.targets.cpu.sorting import sort_launch, suppress_launch
+
+_BYTES_PER_SECOND = 5e9
 
 
 class CpuTarget(Target):
@@ -30,6 +34,10 @@ class CpuTarget(Target):
         self.threads = threads
         self.architecture = machine.name
         self.identity = f"{machine.cpu} {','.join(sorted(machine.features))} threads={threads} stoker={__version__}"
+
+    def roofline(self, dtype: DType) -> tuple[float, float]:
+        """Two threads may be one core's, so each is given one multiplier."""
+        return 2 * self.machine.lanes * self.threads / CYCLE, _BYTES_PER_SECOND * min(self.threads, 4)
 
     def nest(self, nest: Nest, hints: Mapping[Symbol, int]) -> Sequence[Launch]:
         return render_nest(nest, self.machine, hints)

@@ -35,4 +35,4 @@ class Setting:
 
 def last_resort(name: str, launches: Callable[[], Sequence[Launch]]) -> Candidate:
     """A candidate for whatever fails the others' guards. It is never timed."""
-    return Candidate(f"{name}, any size", launches, math.inf)
+    return Candidate(f"{name}, any size", launches, math.inf, is_fallback=True)

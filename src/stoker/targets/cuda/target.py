@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from stoker.errors import UnsupportedError
+from stoker.ir.dtypes import DType
 from stoker.ir.narrow import FLOAT8
 from stoker.ir.sizes import Symbol
 from stoker.loops.buffers import Buffer
@@ -30,6 +31,7 @@ from stoker.targets.cuda.setting import Setting
 from stoker.targets.cuda.toolchain.compile import Binary, compile_kernels, toolchain_digest
 from stoker.targets.cuda.toolchain.ptx import SCRATCH_POINTERS
 
+_PLAIN_OPERATIONS = 2 * 128
 _RESULTS_OF_A_TILE = 128 * 128
 
 
@@ -50,6 +52,12 @@ class CudaTarget(Target):
         )
         self._binaries: dict[Kernel, Binary | None] = {}
         self._last_resorts: set[Kernel] = set()
+
+    def roofline(self, dtype: DType) -> tuple[float, float]:
+        gpu = self.model
+        is_fast = dtype in gpu.tensor_core_dtypes or (self._tf32 and bool(gpu.tensor_core_dtypes))
+        each_cycle = gpu.tensor_operations * 2 / dtype.itemsize if is_fast else _PLAIN_OPERATIONS
+        return each_cycle * gpu.multiprocessors * gpu.hertz, gpu.bytes_per_second
 
     def nest(self, nest: Nest, hints: Mapping[Symbol, int]) -> Sequence[Launch]:
         launches = render_nest(nest, hints, self.model)

@@ -51,7 +51,8 @@ def _candidates(region: Region, arithmetic: Arithmetic | None, setting: Setting)
     elif arithmetic and region.scores and len({x.dtype for x in region.operands}) == 1:
         yield from attention_candidates(region, region.scores, arithmetic, setting)
     else:
-        yield from nest_candidates(region.nests, setting.hints, setting.gpu)
+        plain = nest_candidates(region.nests, setting.hints, setting.gpu)
+        yield from (replace(each, is_fallback=True) for each in plain)
 
 
 def _contraction_candidates(contraction: Contraction, arithmetic: Arithmetic, setting: Setting) -> Iterator[Candidate]:

@@ -43,6 +43,9 @@ def build(
     layer_devices: Mapping[str, str] | None = None,
     tolerance: float | None = None,
     metric: Metric | None = None,
+    state: str | Mapping[str, str] | None = None,
+    capacity: int | None = None,
+    logits: str = "all",
     threads: int | None = None,
     workspace: int | None = None,
     optimization_level: int = 3,
@@ -72,6 +75,11 @@ def build(
         layer_devices: With `dla`, "DLA" or "GPU" by node name or pattern.
         tolerance: For "auto", the largest error. By default a relative L2 error of 0.1 on any output of any sample.
         metric: For "auto", `metric(outputs, float32_outputs)` gives a sample's error, whose mean `tolerance` bounds.
+        state: `{OUTPUT: INPUT}` for each output that feeds the next run's input, or "auto" to pair a decoder's
+            `present` and `past_key_values`. `engine.create_sequence()` then keeps them on the device.
+        capacity: The most positions that a sequence's state may grow to, unless it is given another. By default the
+            greatest that `shapes` gives, or else 4096.
+        logits: "last" computes only the last position's logits, and adds the output `next_token`, the greedy choice.
         threads: How many CPU threads to tune for and run on. By default, as many as the process may use.
         workspace: The most scratch bytes for a tactic, unless only the fallback needs so few. Any limit builds.
         optimization_level: From 0, which times nothing, to 5, which times every tactic.
@@ -97,6 +105,9 @@ def build(
         dla=None if dla is None else DlaRequest(dla, layer_devices),
         tolerance=tolerance,
         metric=metric,
+        state=state,
+        capacity=capacity,
+        logits=logits,
         threads=threads,
         workspace=workspace,
         optimization_level=optimization_level,

@@ -13,6 +13,11 @@ from stoker.runtime.host import byte_count, check_fits
 from stoker.runtime.signature import check_shape, unknown_name
 
 
+def covers_past(name: str, last_axis: str) -> bool:
+    """Whether exporters' names say that an input's last axis spans the cached positions and the new ones."""
+    return ("mask" in name and "encoder" not in name) or "total" in last_axis or "+" in last_axis
+
+
 def usual_shapes(engine: Engine, given: Mapping[str, Sequence[int]]) -> dict[str, tuple[int, ...]]:
     """The shapes that the engine was tuned for, but for those given and the axes that share a name with theirs."""
     tensors = {tensor.name: tensor for tensor in engine.inputs}

@@ -88,6 +88,16 @@ def _extents(text: str) -> Extents | None:
     return tuple(map(int, parts)) if text.strip() and all(part.isdecimal() for part in parts) else None
 
 
+def parse_state(options: Sequence[str] | None) -> str | dict[str, str] | None:
+    if not options or list(options) == ["auto"]:
+        return "auto" if options else None
+    pairs = [option.split("=") for option in options]
+    for option, pair in zip(options, pairs, strict=True):
+        if len(pair) != 2 or not all(pair):
+            raise typer.BadParameter(f"'{option}' is not like OUTPUT=INPUT, or auto by itself.", param_hint="--state")
+    return dict(map(tuple, pairs))
+
+
 def parse_pins(options: Sequence[str] | None, flag: str) -> dict[str, str]:
     example = "GPU" if flag == "--place" else "fp32"
     pins = {}

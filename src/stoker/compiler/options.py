@@ -52,6 +52,9 @@ class BuildOptions:
     dla: DlaRequest | None = None
     tolerance: float | None = None
     metric: Metric | None = None
+    state: str | Mapping[str, str] | None = None
+    capacity: int | None = None
+    logits: str = "all"
     threads: int | None = None
     workspace: int | None = None
     optimization_level: int = 3
@@ -82,6 +85,11 @@ class BuildOptions:
             method = one_of("calibration method", self.calibration_method, CALIBRATION_METHODS)
             object.__setattr__(self, "calibration_method", method)
         check_tolerance(self.tolerance)
+        object.__setattr__(self, "logits", one_of("choice of logits", self.logits, ("all", "last")))
+        if self.capacity is not None:
+            _check_number("capacity", self.capacity, 1, 2**40)
+            if not self.state:
+                raise OptionError('only state has a capacity. Pass state="auto" or state={OUTPUT: INPUT} (--state).')
         _check_number("optimization_level", self.optimization_level, 0, 5)
         if self.threads is not None:
             _check_number("threads", self.threads, 1, _MOST_THREADS)

@@ -11,7 +11,7 @@ from typing import Any
 
 import onnx_ir
 
-from stoker.compiler import dla, sizing, traits
+from stoker.compiler import dla, sizing, state, traits
 from stoker.compiler.options import BuildOptions
 from stoker.compiler.precision import compile_in_precision, reference_builder
 from stoker.compiler.processors import Processor, notices_for, processors_for
@@ -67,11 +67,17 @@ def calibrate(
 
 
 def _compile_graph(source: onnx_ir.Model, options: BuildOptions, processors: Sequence[Processor]) -> EngineFile:
-    profiles = read_profiles(options.shapes, source)
-    model = import_model(source, overall_ranges(profiles))
+    pairs = state.read_pairs(options.state, source)
+    profiles = state.from_empty(read_profiles(options.shapes, source), pairs)
+    model = import_model(source, overall_ranges(profiles), pairs.values())
+    if options.logits == "last":
+        model = state.with_last_logits(model, pairs)
     model = dataclasses.replace(
         model, graph=simplify(model.graph, has_float8=all(each.target.has_float8 for each in processors))
     )
+    if pairs:
+        model, profiles, header = state.with_state(model, source, pairs, profiles, options)
+        options = dataclasses.replace(options, header={**options.header, **header})
     return compile_model(model, profiles, processors, options)
 
 
@@ -119,11 +125,9 @@ def _build_for(
     processor: Processor, model: Model, profiles: Sequence[Profile], options: BuildOptions, cache: TimingCache
 ) -> TargetBuild:
     target, threads = processor.target, {THREADS: processor.host.threads}
-    hints = sizing.usual_sizes(model, profiles) | threads
-    points = [
-        dataclasses.replace(point, hints={**point.hints, **threads})
-        for point in sizing.other_points(model, profiles, target.device)
-    ]
+    usual, others = sizing.tuned_sizes(model, profiles, options.header.get("state"), target.device)
+    hints = usual | threads
+    points = [dataclasses.replace(point, hints={**point.hints, **threads}) for point in others]
     # On a CPU, 16 bits would only imitate the GPU, and a fallback is there to be used.
     precision = "fp32" if processor.is_fallback and options.precision in ("fp16", "bf16") else options.precision
     graph = expand_composites(with_native_float8(model.graph) if target.has_float8 else model.graph)

@@ -6,6 +6,7 @@ import itertools
 import math
 import operator
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from stoker.compiler.profiles import Profile
 from stoker.ir import sizes
@@ -19,7 +20,7 @@ _MOST_MOVED_ALONE = 8
 _OTHER_GUESSES = (256, 320, 64, 32, 16, 8, 4, 3, 2, 1, 512, 1024, 4096, 16384)
 
 
-def _given(model: Model, profile: Profile, corner: int) -> dict[Symbol, int]:
+def given_sizes(model: Model, profile: Profile, corner: int) -> dict[Symbol, int]:
     return {
         symbol: extent
         for name, value in zip(model.input_names, model.graph.inputs, strict=True)
@@ -106,12 +107,12 @@ def complete(model: Model, given: Mapping[Symbol, int]) -> dict[Symbol, int]:
 
 
 def usual_sizes(model: Model, profiles: Sequence[Profile]) -> dict[Symbol, int]:
-    return complete(model, _given(model, profiles[0], 1) if profiles else {})
+    return complete(model, given_sizes(model, profiles[0], 1) if profiles else {})
 
 
 def _spread(model: Model, profile: Profile) -> Iterator[Point]:
     """The corners of a profile, and then steps along the first axis that varies, which are closer near the optimum."""
-    least, usual, most = (_given(model, profile, corner) for corner in range(3))
+    least, usual, most = (given_sizes(model, profile, corner) for corner in range(3))
     least = {symbol: max(extent, 1) for symbol, extent in least.items()}
     if (lead := next((symbol for symbol in usual if least[symbol] < most[symbol]), None)) is None:
         return
@@ -126,7 +127,7 @@ def _spread(model: Model, profile: Profile) -> Iterator[Point]:
 
 def other_points(model: Model, profiles: Sequence[Profile], device: str) -> list[Point]:
     """Further sizes to choose tactics for. A CPU's kernels suit any size, so there only each profile's usual one."""
-    points = [Point(complete(model, _given(model, profile, 1)), is_timed=True) for profile in profiles[1:]]
+    points = [Point(complete(model, given_sizes(model, profile, 1)), is_timed=True) for profile in profiles[1:]]
     if device == "cuda":
         points += [point for profile in profiles for point in _spread(model, profile)]
     if device == "cuda" and not profiles:
@@ -134,3 +135,14 @@ def other_points(model: Model, profiles: Sequence[Profile], device: str) -> list
         large = {symbol: _LARGE_BATCH for symbol in batches if symbol}
         points += [Point(complete(model, large), is_timed=False)] if large else []
     return points
+
+
+def tuned_sizes(
+    model: Model, profiles: Sequence[Profile], state: Mapping[str, Any] | None, device: str
+) -> tuple[dict[Symbol, int], list[Point]]:
+    """The usual sizes and the other points. An engine with a KV cache names its own: decoding, and then a prefill."""
+    if not state or not state["points"]:
+        return usual_sizes(model, profiles), other_points(model, profiles, device)
+    points = ({name: (shape, shape, shape) for name, shape in shapes.items()} for shapes in state["points"])
+    usual, *others = (usual_sizes(model, [point]) for point in points)
+    return usual, [Point(hints, is_timed=True) for hints in others]

@@ -181,6 +181,14 @@ def _one_implies_one(first: Size, second: Size) -> bool:
     return False
 
 
+def _is_cut_to(size: Size, total: Size) -> bool:
+    """Whether it is that of a slice up to a sum, as a decoder cuts its mask to the keys."""
+    atom = size.atom if isinstance(size, Expr) else None
+    return (
+        isinstance(atom, Operation) and atom.op == "min" and total in atom.operands and len(sizes.terms_of(total)) > 1
+    )
+
+
 def _is_hoisted(size: Size) -> bool:
     return any(atom.is_hoisted for atom in sizes.operations_in(size))
 
@@ -218,7 +226,7 @@ def _broadcast_extent(extents: Sequence[Size]) -> Size:
         return functools.reduce(_unless_one, others, widest)
     parts.sort(key=_complexity)
     for part in parts:
-        if all(other == part or _one_implies_one(part, other) for other in parts):
+        if all(other == part or _one_implies_one(part, other) or _is_cut_to(other, part) for other in parts):
             return part
     return functools.reduce(_unless_one, parts)
 

@@ -200,10 +200,12 @@ class Target(abc.ABC):
         """A call of the `LIBRARY` that does all of the region's work, if that is installed."""
         return None
 
-    def with_fetched_sizes(self, launch: Launch, places: Mapping[Symbol, tuple[Buffer, int]]) -> Launch | None:
+    def with_fetched_sizes(
+        self, launch: Launch, places: Mapping[Symbol, tuple[Buffer, int]], are_ready: bool
+    ) -> Launch | None:
         """The same work, by a kernel of a fixed grid that loads these symbols from their places in int64 buffers.
 
-        None if the host has to know them.
+        None if the host has to know them. They `are_ready` if no kernel of the run writes them.
         """
         return None
 

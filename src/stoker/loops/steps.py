@@ -62,6 +62,14 @@ class Read:
 
 
 @dataclass(frozen=True)
+class Publish:
+    """Upload the values of the symbols to an int64 buffer, from which a GPU's kernels load them."""
+
+    buffer: Buffer
+    symbols: tuple[Symbol, ...]
+
+
+@dataclass(frozen=True)
 class Define:
     """Give each symbol its value, all at once. Sizes that were computed from their old values are stale after this."""
 
@@ -146,7 +154,7 @@ class Repeat:
 
 
 Step: TypeAlias = (
-    Region | Layer | Check | Read | Define | Move | Grow | Reuse | Barrier | Append | Call | Branch | Repeat
+    Region | Layer | Check | Read | Publish | Define | Move | Grow | Reuse | Barrier | Append | Call | Branch | Repeat
 )
 """The tuner turns every `Region` into a `Layer`, so the plan never meets one."""
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 import onnx_ir
@@ -21,9 +21,10 @@ from stoker.onnx.limits import check_limits
 from stoker.onnx.oddities import oddities
 from stoker.onnx.problems import NodeError, Problem, error_for
 from stoker.onnx.scopes import Scope
+from stoker.onnx.state import declare_state
 from stoker.onnx.structures import Item, describe, tensors_of
 from stoker.onnx.tensors import dtype_of
-from stoker.runtime.tables import RANK_SUFFIX
+from stoker.runtime.tables import CACHE_FLAG, RANK_SUFFIX
 
 logger = logging.getLogger("stoker")
 
@@ -42,9 +43,12 @@ class _InputsChanged(Exception):
     """More is now known of the inputs' axes, so the import starts again."""
 
 
-def import_model(model: onnx_ir.Model, ranges: Ranges) -> Model:
-    """Trace a model. `ranges` holds the least and greatest shape of some inputs; the others take any size."""
-    found = survey(model, ranges)
+def import_model(model: onnx_ir.Model, ranges: Ranges, state: Collection[str] = ()) -> Model:
+    """Trace a model. `ranges` holds the least and greatest shape of some inputs; the others take any size.
+
+    `state` names the inputs that a sequence feeds from the outputs.
+    """
+    found = survey(model, ranges, state)
     for warning in found.warnings:
         logger.warning(warning)
     if found.problems:
@@ -52,17 +56,17 @@ def import_model(model: onnx_ir.Model, ranges: Ranges) -> Model:
     return found.model
 
 
-def survey(model: onnx_ir.Model, ranges: Ranges) -> Survey:
+def survey(model: onnx_ir.Model, ranges: Ranges, state: Collection[str] = ()) -> Survey:
     check_limits(model)
     types = InputTypes(model, ranges)
     while True:
         with contextlib.suppress(_InputsChanged), Trace() as trace:
-            return _Import(model, types).run(trace)
+            return _Import(model, types, state).run(trace)
 
 
 class _Import:
-    def __init__(self, model: onnx_ir.Model, types: InputTypes) -> None:
-        self.model, self.types = model, types
+    def __init__(self, model: onnx_ir.Model, types: InputTypes, state: Collection[str]) -> None:
+        self.model, self.types, self.state = model, types, state
         self.scope = Scope(model, model.opset_imports, self.watch)
         self.has_merged = False
         self.problems: list[Problem] = []
@@ -74,6 +78,8 @@ class _Import:
     def watch(self, node: Node) -> None:
         if isinstance(node.primitive, Require) and self.types.merge_for(node.primitive.condition):
             self.has_merged = True
+        elif isinstance(node.primitive, Require) and self.types.has_attention:
+            self.has_merged |= self.types.find_sum(node.primitive.condition, may_be_longer=not self.state)
         # `mask[arange(batch), ...]` pairs two batches row by row, though it would also run with a longer mask.
         rows = node.inputs[1].primitive if isinstance(node.primitive, Gather) else None
         is_paired = isinstance(rows, Index) and rows.formula == AXES[0].size
@@ -88,6 +94,11 @@ class _Import:
     def run(self, trace: Trace) -> Survey:
         graph = self.model.graph
         inputs = {source.name or "": x for source in graph_inputs(graph) if (x := self.input(source)) is not None}
+        # Nothing inside an If is watched, and a merged decoder is little else.
+        if CACHE_FLAG in inputs and self.types.trust_names():
+            raise _InputsChanged
+        implied = declare_state(inputs, self.state, {x.name or "": total for x, total in self.types.sums().items()})
+        self.scope.items.update((source, implied[source.name]) for source in graph.inputs if source.name in implied)
         for node in graph:
             self.node(node)
         if self.has_merged:

@@ -8,7 +8,7 @@ that has it, broadcasting one against the other is need enough.
 from __future__ import annotations
 
 import collections
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -20,6 +20,7 @@ from stoker.ir.graph import TensorType
 from stoker.ir.sizes import LARGEST, Size, Symbol
 from stoker.ir.trace import current
 from stoker.onnx.tensors import dtype_of
+from stoker.samples import covers_past
 
 Ranges: TypeAlias = Mapping[str, tuple[Sequence[int], Sequence[int]]]
 """The least and the greatest shape of some inputs."""
@@ -65,6 +66,18 @@ def _is_attention(node: onnx_ir.Node) -> bool:
     return "Attention" in node.op_type or any(map(_is_product, followers))
 
 
+def _sums_beside(symbol: Symbol, condition: Size, may_be_longer: bool) -> Iterator[Size]:
+    """The sums in a condition of two other symbols, or of one and a constant."""
+    operations = [atom for atom in sizes.atoms_under([condition]) if isinstance(atom, sizes.Operation)]
+    if may_be_longer and any(atom.op == "min" and symbol.size in atom.operands for atom in operations):
+        return
+    for other in dict.fromkeys(operand for atom in operations for operand in atom.operands):
+        parts = sizes.symbols_of([other])
+        is_plain = isinstance(other - sizes.total(part.size for part in parts), int)
+        if is_plain and symbol not in parts and len(sizes.terms_of(other)) == 2:
+            yield other
+
+
 @dataclass(eq=False)
 class _Axis:
     symbol: Symbol
@@ -90,6 +103,8 @@ class InputTypes:
         self._owners: dict[Symbol, _Axis] = {}
         """An axis that has, or once had, each symbol."""
         self._merges: collections.Counter[str] = collections.Counter()
+        self._sums: dict[onnx_ir.Value, tuple[list[_Axis], int]] = {}
+        """For a decoder's mask: the axes, and the constant, that add up to its length."""
 
     def type_of(self, value: onnx_ir.Value) -> TensorType:
         kind = value.type.elem_type if isinstance(value.type, onnx_ir.OptionalType) else value.type
@@ -160,6 +175,36 @@ class InputTypes:
                 broadcast = [symbol for symbol in may_be_one if holds_for_any(group, joined | {symbol: 1})]
                 merged |= self._merge(name, [symbol for symbol in group if symbol not in broadcast])
         return merged
+
+    def trust_names(self) -> bool:
+        """Merge axes by name, though a cache's length only with other caches'. Says whether any were merged."""
+        groups = collections.defaultdict(list)
+        for value, shape in self._shapes.items():
+            for position, axis in enumerate(shape):
+                if isinstance(axis, _Axis) and axis.shared_name:
+                    groups[axis.shared_name, position and (value.name or "").startswith("past")].append(axis)
+        merged = [self._merge(name, [*{axis.symbol: None for axis in axes}]) for (name, _), axes in groups.items()]
+        return any(merged)
+
+    def find_sum(self, condition: Size, *, may_be_longer: bool) -> bool:
+        """Note a mask whose length a condition wants to be the past's plus the new tokens'. Says whether it did.
+
+        A model that slices its mask to that length takes one that `may_be_longer` too.
+        """
+        involved = sizes.symbols_of([condition])
+        for value, shape in self._shapes.items():
+            last = shape[-1] if shape and value not in self._sums else 0
+            if isinstance(last, _Axis) and last.symbol in involved and covers_past(value.name or "", last.symbol.name):
+                for total in _sums_beside(last.symbol, condition, may_be_longer):
+                    parts, rest = sizes.symbols_of([total]), sizes.substitute(condition, {last.symbol: total})
+                    if parts <= self._owners.keys() and rest != 0 and not parts <= sizes.symbols_of([rest]):
+                        constant = sizes.evaluate(total, dict.fromkeys(parts, 0))
+                        self._sums[value] = [self._owners[symbol] for symbol in parts], constant
+                        return True
+        return False
+
+    def sums(self) -> dict[onnx_ir.Value, Size]:
+        return {x: sizes.total(axis.symbol.size for axis in axes) + rest for x, (axes, rest) in self._sums.items()}
 
     def _merge(self, name: str, group: list[Symbol]) -> bool:
         if len(group) < 2:

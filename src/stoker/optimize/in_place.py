@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from stoker.ir import primitives as p
@@ -25,6 +25,18 @@ def extends_input(node: Node | None, graph: Graph) -> bool:
         return False
     is_between_ends = node.inputs[0].node is None and node.inputs[0] in graph.inputs and node.output in graph.outputs
     return is_between_ends and prefix_condition(node) != 0
+
+
+def updated_in_branches(node: Node, graph: Graph, users: Mapping[Value, Sequence[Node | None]]) -> dict[int, Value]:
+    """By an If's result: the graph's input that each branch gives back or scatters into, and that only the If reads."""
+    assert isinstance(node.primitive, p.If)
+    inside, found = {inner for body in node.primitive.bodies for inner in body.walk()}, {}
+    for at, results in enumerate(zip(*(body.outputs for body in node.primitive.bodies), strict=True)):
+        x, other = (x.node.inputs[0] if x.node in inside and isinstance(x.primitive, p.Scatter) else x for x in results)
+        is_returned = users[x].count(None) != results.count(x)
+        if x is other and x in graph.inputs and not is_returned and inside.issuperset(filter(None, users[x])):
+            found[at] = x
+    return {} if node.primitive.symbols or len(set(found.values())) < len(found) else found
 
 
 class Overwrite(NamedTuple):

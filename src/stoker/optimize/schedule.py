@@ -34,7 +34,7 @@ from stoker.optimize.exposure import tensors_in
 from stoker.optimize.flow import users_of
 from stoker.optimize.followers import OpenNest
 from stoker.optimize.fusion import fuse, written_order
-from stoker.optimize.in_place import extends_input, find_overwrites, prefix_condition
+from stoker.optimize.in_place import extends_input, find_overwrites, prefix_condition, updated_in_branches
 from stoker.optimize.indexing import Space
 from stoker.optimize.lowering import Lowering
 from stoker.optimize.memory import Memory, laid_out, row_major
@@ -356,13 +356,21 @@ class _Scheduler:
         return _Scheduler(graph, self.memory, self.hints, self.widths)
 
     def _branch(self, node: Node, branch: p.If) -> None:
-        buffers = self._new_buffers(node.outputs)
+        buffers, updated = self._new_buffers(node.outputs), updated_in_branches(node, self.graph, self.users)
+        inner = [self._nested(Graph((*updated.values(),), body.nodes, body.outputs)) for body in branch.bodies]
+        kept: dict[int, Placement] = {}
+        for at, x in updated.items():
+            output = node.outputs[at]
+            is_free = all(each.graph.outputs[at] is x or x in each.overwrites for each in inner)
+            if is_free and output in self.reserved and self._start_with(x, self.reserved[output]):
+                kept[at] = self.memory.placements[x] = self.memory.placements[output] = self.reserved[output]
 
-        def steps_of(body: Graph) -> tuple[Step, ...]:
-            sizing = _sizing(branch.symbols, node.outputs, body.outputs)
-            return self._nested(body).run(list(map(row_major, body.outputs, buffers)), sizing)
+        def steps_of(nested: _Scheduler) -> tuple[Step, ...]:
+            outputs = nested.graph.outputs
+            results = [kept.get(at) or row_major(x, buffers[at]) for at, x in enumerate(outputs)]
+            return nested.run(results, _sizing(branch.symbols, node.outputs, outputs))
 
-        self.steps.append(Branch(branch.condition, steps_of(branch.then), steps_of(branch.otherwise)))
+        self.steps.append(Branch(branch.condition, *map(steps_of, inner)))
 
     def can_grow(self, before: Value, after: Value, changing: Sequence[Symbol]) -> bool:
         node = after.node

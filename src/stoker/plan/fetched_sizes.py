@@ -7,7 +7,7 @@ queued at once instead: they get memory for that bound, and load the true size t
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from stoker.ir import sizes
 from stoker.ir.sizes import Expr, Symbol
@@ -77,16 +77,18 @@ class FetchedSizes:
 
     def launches(self, launches: Sequence[Launch]) -> tuple[Launch, ...] | None:
         """The same work, in a form that needs none of the `unread` sizes from the host."""
-        result = []
-        for launch in launches:
-            maps = (each for each in launch.arguments if isinstance(each, TensorMap))
-            described = (size for each in maps for size in (each.offset, *each.shape, *each.strides))
-            late = [
-                x for x in (*launch.grid, *launch.arguments, *described) if isinstance(x, Expr) and self._needs([x])
-            ]
-            if any(atom.is_hoisted and self._needs([atom.size]) for size in late for atom in sizes.operations_in(size)):
-                return None
-            if (found := self._target.with_fetched_sizes(launch, self._places) if late else launch) is None:
-                return None
-            result.append(found)
-        return tuple(result)
+        found = [each for launch in launches if (each := with_fetched_sizes(launch, self._places, self._target))]
+        return tuple(found) if len(found) == len(launches) else None
+
+
+def with_fetched_sizes(
+    launch: Launch, places: Mapping[Symbol, tuple[Buffer, int]], target: Target, *, are_ready: bool = False
+) -> Launch | None:
+    """The same work, in a form that loads these symbols and is not told them, if there is one."""
+    maps = (each for each in launch.arguments if isinstance(each, TensorMap))
+    described = (size for each in maps for size in (each.offset, *each.shape, *each.strides))
+    told = (x for x in (*launch.grid, *launch.arguments, *described) if isinstance(x, Expr))
+    late = [size for size in told if not size.symbols.isdisjoint(places)]
+    if any(atom.is_hoisted and not atom.symbols.isdisjoint(places) for x in late for atom in sizes.operations_in(x)):
+        return None
+    return target.with_fetched_sizes(launch, places, are_ready) if late else launch

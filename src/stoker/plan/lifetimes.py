@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from stoker.loops.buffers import Buffer
 from stoker.loops.kernels import Launch, TensorMap
-from stoker.loops.steps import Append, Branch, Call, Grow, Layer, Move, Read, Repeat, Step, walk_steps
+from stoker.loops.steps import Append, Branch, Call, Grow, Layer, Move, Publish, Read, Repeat, Step, walk_steps
 
 Lifetime = tuple[int, int]
 """The first and the last moment, both included."""
@@ -46,7 +46,7 @@ def mentioned_buffers(step: Step) -> Sequence[Buffer]:
     match step:
         case Layer():
             return [*launched_buffers(launches_of([step])), *(tensor.placement.buffer for tensor in step.tensors)]
-        case Read():
+        case Read() | Publish():
             return [step.buffer]
         case Move() | Grow() | Append():
             return [step.source, step.target]

@@ -29,7 +29,7 @@ def aligned(count: int) -> int:
 
 class Memory:
     def __init__(
-        self, hints: Mapping[Symbol, int], rooms: Mapping[Buffer, int], overlaps: Mapping[Buffer, Overlap]
+        self, hints: Mapping[Symbol, int], rooms: Mapping[Buffer, Size], overlaps: Mapping[Buffer, Overlap]
     ) -> None:
         self.addresses: dict[Buffer, Operand] = {}
         self.blocks: dict[Buffer, int] = {}

@@ -7,7 +7,7 @@ import operator
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
-from stoker.ir.sizes import Symbol
+from stoker.ir.sizes import Size, Symbol
 from stoker.loops.buffers import Buffer, Storage
 from stoker.loops.kernels import LIBRARY, Compiled, Launch
 from stoker.loops.steps import (
@@ -54,10 +54,11 @@ class Run(StepWriter):
         records: Sequence[int],
         weights: Mapping[Buffer, Operand],
         fetched: FetchedSizes,
+        rooms: Mapping[Buffer, Size],
         branches: Branches,
         gpu: bool,
     ) -> None:
-        super().__init__(shapes, Memory(program.hints, fetched.rooms, branches.overlaps), branches, gpu)
+        super().__init__(shapes, Memory(program.hints, {**rooms, **fetched.rooms}, branches.overlaps), branches, gpu)
         self.memory.addresses.update(weights)
         self._program, self._unread = program, fetched.unread
         self._records = dict(zip(program.inputs + program.outputs, records, strict=False))

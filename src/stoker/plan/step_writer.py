@@ -22,6 +22,7 @@ from stoker.loops.steps import (
     Grow,
     Layer,
     Move,
+    Publish,
     Read,
     Repeat,
     Reuse,
@@ -79,6 +80,8 @@ class StepWriter(Emitter):
                     self.flush()
                 case Read():
                     self._read(step)
+                case Publish():
+                    self._publish(step)
                 case Define():
                     self._define(step.symbols, step.values)
                 case Move():
@@ -164,6 +167,12 @@ class StepWriter(Emitter):
         values = self.words(self.state.at(first) if self._gpu else self.value(source))
         for position, symbol in enumerate(read.symbols):
             self.assign(symbol, values[position])
+
+    def _publish(self, step: Publish) -> None:
+        first = self.ledger.new_words(len(step.symbols))
+        for word, symbol in enumerate(step.symbols, first):
+            self.state[word] = self.render(symbol.size)
+        self._copy(Kind.UPLOAD, step.buffer, self.keep(self.state.at(first)))
 
     def _define(self, symbols: Sequence[Symbol], values: Sequence[Size]) -> None:
         self.flush()

@@ -24,6 +24,7 @@ from stoker.plan.fetched_sizes import FetchedSizes
 from stoker.plan.graph_format import encode_model
 from stoker.plan.launches import KernelTable
 from stoker.plan.lifetimes import launches_of
+from stoker.plan.resident_sizes import ResidentSizes
 from stoker.plan.run import Run
 from stoker.plan.setup import write_setup
 from stoker.plan.shapes import Shapes
@@ -66,9 +67,9 @@ class TargetBuild:
 
 def write_engine(model: Model, builds: Sequence[TargetBuild], header: Mapping[str, Any]) -> EngineFile:
     """`header` adds to the file's own. Its "profiles" are a list of `{input: [min, opt, max]}`."""
-    store = WeightStore()
+    store, state = WeightStore(), header.get("state")
     graph = encode_model(model, store)
-    targets, descriptions = zip(*(_write_target(build, store) for build in builds), strict=True)
+    targets, descriptions = zip(*(_write_target(build, store, state) for build in builds), strict=True)
     program = builds[0].program
     inputs, outputs = (tuple(map(tensor_info, side)) for side in (program.inputs, program.outputs))
     profiles = header.get("profiles", [])
@@ -83,7 +84,10 @@ def write_engine(model: Model, builds: Sequence[TargetBuild], header: Mapping[st
         "targets": descriptions,
     }
     metadata, labels = tuple(header.get("metadata", {}).items()), tuple(header.get("labels", ()))
-    directory = tables.encode_directory(tables.Directory(inputs, outputs, tuple(profiles), targets, metadata, labels))
+    links, capacity = (tuple(tables.Link(*each) for each in state["links"]), state["capacity"]) if state else ((), 0)
+    directory = tables.encode_directory(
+        tables.Directory(inputs, outputs, tuple(profiles), targets, metadata, labels, links, capacity)
+    )
     sections = json.dumps(described).encode(), graph, directory, store.size
     if store.size > _LARGEST_KEPT_IN_MEMORY:
         # In a nameless file, the weights are not in memory once more. Without room for it they have to be.
@@ -96,9 +100,12 @@ def write_engine(model: Model, builds: Sequence[TargetBuild], header: Mapping[st
     return EngineFile(b"".join(frame_sections(*sections, store.pieces())), verify=False)
 
 
-def _write_target(build: TargetBuild, store: WeightStore) -> tuple[tables.Target, dict[str, Any]]:
+def _write_target(
+    build: TargetBuild, store: WeightStore, state: Mapping[str, Any] | None
+) -> tuple[tables.Target, dict[str, Any]]:
     target, machine = build.target, build.host.machine
-    fetched = FetchedSizes(build.program, target)
+    resident = ResidentSizes(build.program, target, state)
+    fetched = FetchedSizes(dataclasses.replace(build.program, steps=resident.steps), target)
     program = dataclasses.replace(build.program, steps=tuple(fetched.steps))
     if build.dump_folder:
         dump_kernels(program.steps, target, build.dump_folder)
@@ -118,7 +125,7 @@ def _write_target(build: TargetBuild, store: WeightStore) -> tuple[tables.Target
     weights, weight_bytes = write_setup(ledger, program.preparations, kernels, host_compiled, store, gpu)
     shapes = Shapes(ledger, program, records)
     branches = find_branches(program.steps, program.hints, target.room_beside if build.has_branches else 0)
-    run = Run(shapes, program, records, weights, fetched, branches, gpu)
+    run = Run(shapes, program, records, weights, fetched, resident.rooms, branches, gpu)
     run.write(kernels, compiled, poisoning)
     shapes.finish()
 

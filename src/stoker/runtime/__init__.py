@@ -5,6 +5,7 @@ from .engine import Engine, LayerTime, load
 from .engine_file import read_header
 from .errors import DeviceError, EngineFileError, InputError, ProfileError, RunError, StokerError
 from .program import Settings
+from .sequence import Sequence
 from .tables import TensorInfo
 from .version import __version__
 
@@ -18,6 +19,7 @@ __all__ = [
     "Pause",
     "ProfileError",
     "RunError",
+    "Sequence",
     "Settings",
     "StokerError",
     "TensorInfo",

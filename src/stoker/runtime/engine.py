@@ -13,8 +13,9 @@ from .errors import InputError, StokerError
 from .host import byte_count, memory_limit
 from .program import Program, Settings
 from .selection import NoCodeError, choose_target, parse_device
-from .session import Observer, Session
-from .tables import RANK_SUFFIX, Profile, Shape, TensorInfo
+from .sequence import Sequence, run_once
+from .session import Observer, Session, with_own_ranks
+from .tables import RANK_SUFFIX, Profile, Shape, TensorInfo, seen_tensors
 
 Regenerate = Callable[[EngineFile, str], EngineFile]
 """Given a file and the reason why its code does not fit, makes one whose code does."""
@@ -43,15 +44,19 @@ class Engine:
         if threads is not None and not (isinstance(threads, int) and 1 <= threads <= _MOST_THREADS):
             raise StokerError(f"threads must be a whole number from 1 to {_MOST_THREADS}, not {threads!r}.")
         self.file = file
-        self.inputs: Tuple[TensorInfo, ...] = file.directory.inputs
+        seen, count = seen_tensors(file.directory), len(file.directory.inputs)
+        self.inputs: Tuple[TensorInfo, ...] = tuple(tensor for number, tensor in seen.items() if number < count)
         self.outputs: Tuple[TensorInfo, ...] = tuple(
-            tensor for tensor in file.directory.outputs if not tensor.name.endswith(RANK_SUFFIX)
+            tensor for number, tensor in seen.items() if number >= count and not tensor.name.endswith(RANK_SUFFIX)
         )
-        self._ranks_vary = len(self.outputs) < len(file.directory.outputs)
+        self._ranks_vary = any(tensor.name.endswith(RANK_SUFFIX) for tensor in file.directory.outputs)
+        links = [link for link in file.directory.links if link.input in seen]
+        self.state: Dict[str, str] = {seen[link.output].name: seen[link.input].name for link in links}
         self.profiles: Tuple[Profile, ...] = file.directory.profiles
         self._settings = settings
         self._program: Optional[Program] = None
         self._idle: List[Session] = []
+        self._idle_sequences: List[Sequence] = []
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(tensor.name for tensor in side) for side in (self.inputs, self.outputs))
@@ -120,6 +125,8 @@ class Engine:
 
         `outputs` holds buffers to fill instead, `timeout` is in seconds, and `observer` is called after each layer.
         """
+        if self.state:
+            return self._run_with_state(inputs, outputs or {}, timeout, observer)
         try:
             session = self._idle.pop()
         except IndexError:
@@ -133,6 +140,35 @@ class Engine:
             return with_own_ranks(results) if self._ranks_vary else results
         finally:
             self._idle.append(session)
+
+    def _run_with_state(
+        self,
+        inputs: Mapping[str, Any],
+        given: Mapping[str, Any],
+        timeout: Optional[float],
+        observer: Optional[Observer],
+    ) -> Dict[str, Any]:
+        try:
+            sequence = self._idle_sequences.pop()
+        except IndexError:
+            sequence = self.create_sequence()
+        try:
+            results = run_once(sequence, self.state, inputs, given, timeout, observer)
+        finally:
+            self._idle_sequences.append(sequence)
+        return {tensor.name: results[tensor.name] for tensor in self.outputs}
+
+    def create_sequence(self, capacity: Optional[int] = None, initial: Optional[Mapping[str, Any]] = None) -> Sequence:
+        """For runs that follow each other, with the engine's `state` kept on the device between them.
+
+        `capacity` is the most positions that the state may grow to, and `initial` is as for `Sequence.reset`.
+        """
+        if not self.state:
+            raise StokerError(
+                "the engine has no state, so it has no sequences. Build it with state={OUTPUT: INPUT} "
+                '(--state OUTPUT=INPUT), or for a decoder with state="auto".'
+            )
+        return Sequence(self._loaded(), capacity, initial)
 
     def profile(self, inputs: Mapping[str, Any], runs: int = 10) -> List[LayerTime]:
         """The median time of each of `layers`."""
@@ -153,6 +189,11 @@ class Engine:
 
     def create_context(self, profile: Optional[int] = None) -> Context:
         """For running on addresses and streams of one's own."""
+        if any(link.length >= 0 or link.undo >= 0 for link in self.file.directory.links):
+            raise StokerError(
+                "the engine keeps its KV cache itself, so it runs through create_sequence() and has no contexts. "
+                "For a cache in memory of your own, build it without state."
+            )
         return Context(self._loaded(), profile)
 
     def seed(self, number: Optional[int] = None) -> None:
@@ -166,7 +207,7 @@ class Engine:
 
     def release_memory(self) -> None:
         """Frees the working memory that `run` keeps between calls."""
-        del self._idle[:]
+        del self._idle[:], self._idle_sequences[:]
         release_unused()
 
     def serialize(self) -> bytes:
@@ -189,6 +230,8 @@ class Engine:
 
     def _warm_up(self) -> None:
         """Runs on zeros, so that the first real run finds its memory mapped, its threads started and its graph made."""
+        if self.state:
+            return  # Each sequence has memory and a graph of its own.
         program, shapes = self._loaded(), self._usual_shapes()
         self._idle.append(Session(program))
         if program.details["calls"]:
@@ -206,13 +249,6 @@ class Engine:
                 if has_graph and time.perf_counter() - start > _WARM_UP_SECONDS:
                     break
         self.seed()
-
-
-def with_own_ranks(results: Dict[str, Any]) -> Dict[str, Any]:
-    for name in [name[: -len(RANK_SUFFIX)] for name in results if name.endswith(RANK_SUFFIX)]:
-        padded = results[name]
-        results[name] = padded.reshape(padded.shape[padded.ndim - int(results.pop(name + RANK_SUFFIX)) :])
-    return results
 
 
 def load(

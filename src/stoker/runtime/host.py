@@ -20,7 +20,7 @@ libc.mprotect.argtypes = libc.madvise.argtypes = (c_void_p, c_size_t, c_int)
 libc.pread.restype = c_int64
 libc.pread.argtypes = (c_int, c_void_p, c_size_t, c_int64)
 
-_MADV_HUGEPAGE = 14
+_MADV_HUGEPAGE, _MADV_NOHUGEPAGE = 14, 15
 _HWCAP, _HWCAP2 = 16, 26
 _CAPABILITIES = {
     "asimd": (_HWCAP, 1),
@@ -135,6 +135,11 @@ def out_of_memory(count: int, purpose: str) -> RunError:
         f"out of memory: {describe_bytes(count)} are needed for {purpose}, and this process may use "
         f"{describe_bytes(memory_limit())} in all. Use smaller inputs, or a machine with more memory."
     )
+
+
+def forbid_huge_pages(address: int, count: int) -> None:
+    """For a block that is written here and there, and should take memory only where it is."""
+    libc.madvise(address, count, _MADV_NOHUGEPAGE)
 
 
 class HostMemory:

@@ -14,14 +14,14 @@ from .host import address_of, byte_count, memory_limit, out_of_memory
 from .program import Program
 from .signature import check_names, describe, overlap_message, unknown_name
 from .state import State
-from .tables import Shape, poison_value
+from .tables import RANK_SUFFIX, Shape, poison_value
 from .tensors import RawTensor, overlap
 from .transfers import LEAST_BYTES, ResultMemory, Transfers
 
 Observer = Callable[[Pause], None]
 Tensor = Union[np.ndarray, RawTensor]
 
-_FIRST_BLOCK = int(Word.TENSORS)
+FIRST_BLOCK = int(Word.TENSORS)
 
 
 class Session:
@@ -49,7 +49,7 @@ class Session:
         self._stream = 0
         if self._gpu is not None:
             # A state of its own holds the stream, and a block on the GPU for each tensor.
-            self._staging = State(_FIRST_BLOCK + 2 * len(program.tensors), (), program.settings.memory, self._gpu)
+            self._staging = State(FIRST_BLOCK + 2 * len(program.tensors), (), program.settings.memory, self._gpu)
             self._words[Word.STREAM] = self._stream = self._staging.stream
             self._transfers = Transfers(self._gpu, self._staging, self._stream, program.host_copier())
             self._results = {tensor.name: ResultMemory() for tensor in self._outputs}
@@ -135,7 +135,7 @@ class Session:
             self._context.set_shape(tensor.name, source.shape)
             address = self._bind(number, source)
             if self._is_staged(number, source):
-                self._transfers.upload(address, _address(source), source.nbytes)
+                self._transfers.upload(address, address_of_tensor(source), source.nbytes)
             sources.append(source)
         return sources
 
@@ -175,9 +175,9 @@ class Session:
         return buffer
 
     def _bind(self, number: int, tensor: Tensor) -> int:
-        address = _address(tensor)
+        address = address_of_tensor(tensor)
         if self._is_staged(number, tensor):
-            word, words = _FIRST_BLOCK + 2 * number, self._staging.words
+            word, words = FIRST_BLOCK + 2 * number, self._staging.words
             if tensor.nbytes > words[word + 1] or not words[word]:
                 self._staging.resize(word, max(tensor.nbytes, words[word + 1] * 5 // 4, 256), Space.DEVICE)
             address = words[word]
@@ -199,7 +199,7 @@ class Session:
         assert gpu is not None
         for number, target in targets.items():
             if self._is_staged(number, target):
-                self._transfers.download(_address(target), self._words[self._records[number]], target.nbytes)
+                self._transfers.download(address_of_tensor(target), self._words[self._records[number]], target.nbytes)
         gpu.synchronize(self._stream)
         if state.status[0]:
             raise state.take_fault()
@@ -212,7 +212,10 @@ class Session:
             if buffer is None:
                 continue
             for number, other in enumerate(others):
-                if _overlap(buffer, other) and (number, _address(other)) != (partner, _address(buffer)):
+                if _overlap(buffer, other) and (number, address_of_tensor(other)) != (
+                    partner,
+                    address_of_tensor(buffer),
+                ):
                     raise InputError(overlap_message(name, None if partner < 0 else self._inputs[partner].name))
             others.append(buffer)
 
@@ -246,7 +249,14 @@ class Session:
         return 0 if self._context.reads_values else self._context.working_bytes()
 
 
-def _address(tensor: Tensor) -> int:
+def with_own_ranks(results: Dict[str, Any]) -> Dict[str, Any]:
+    for name in [name[: -len(RANK_SUFFIX)] for name in results if name.endswith(RANK_SUFFIX)]:
+        padded = results[name]
+        results[name] = padded.reshape(padded.shape[padded.ndim - int(results.pop(name + RANK_SUFFIX)) :])
+    return results
+
+
+def address_of_tensor(tensor: Tensor) -> int:
     return tensor.address if isinstance(tensor, RawTensor) else address_of(tensor)
 
 
@@ -263,4 +273,4 @@ def _new_array(name: str, dtype: np.dtype, shape: Shape, memory: Optional[Result
 def _overlap(first: Tensor, second: Tensor) -> bool:
     if isinstance(first, np.ndarray) and isinstance(second, np.ndarray):
         return bool(np.may_share_memory(first, second))
-    return overlap(_address(first), first.nbytes, _address(second), second.nbytes)
+    return overlap(address_of_tensor(first), first.nbytes, address_of_tensor(second), second.nbytes)

@@ -5,6 +5,7 @@ zero bytes that align what follows. A list is its length and then its items.
 """
 
 import struct
+from enum import IntEnum
 from typing import Any, Callable, Dict, List, NamedTuple, Tuple, TypeVar, Union
 
 import numpy as np
@@ -23,6 +24,13 @@ _NUMPY_TYPES = frozenset(
 
 RANK_SUFFIX = " (rank)"
 """An output whose rank varies is given leading axes of length 1, and a second output, so named, holds its own rank."""
+
+LENGTH_SUFFIX = " (length)"
+"""A tensor so named has no elements. Its last axis is the length of the caches whose `Link` names it."""
+UNDO_SUFFIX, UNDO_SHIFT = " (undo)", 32
+"""An output so named has an int64 for each element that a step overwrites: its offset, above its old bits."""
+CACHE_FLAG = "use_cache_branch"
+"""The input of a merged export that a sequence sets by itself."""
 
 
 class TensorInfo(NamedTuple):
@@ -45,6 +53,26 @@ class Target(NamedTuple):
     code: bytes  # An encoded `Code`, if `abi` is this runtime's.
 
 
+class Start(IntEnum):
+    """The size of an axis of the state before the first step. Instead of these, a number stands for that input."""
+
+    FIXED = -1
+    CAPACITY = -2
+    GROWING = -3  # Like `FIXED`, but it may grow, up to the capacity.
+
+
+class Link(NamedTuple):
+    """An output that feeds the next step's input. Tensors are numbered, the inputs first, and -1 stands for none."""
+
+    input: int
+    output: int
+    undo: int
+    length: int  # The input that says how much of `axis` is in use.
+    axis: int
+    dtype: str  # The model's type for it. The engine may store a narrower one.
+    starts: Tuple[Tuple[int, int], ...]  # For each axis a `Start` and a size, or another input and its axis.
+
+
 class Directory(NamedTuple):
     """The part of the tables that is the same for every ABI."""
 
@@ -54,6 +82,8 @@ class Directory(NamedTuple):
     targets: Tuple[Target, ...]
     metadata: Tuple[Tuple[str, str], ...] = ()  # The first release's directories end before these.
     labels: Tuple[str, ...] = ()
+    links: Tuple[Link, ...] = ()
+    capacity: int = 0  # A sequence's, unless it is given another.
 
 
 class Kernel(NamedTuple):
@@ -90,6 +120,22 @@ class Code(NamedTuple):
     messages: Tuple[Message, ...]
     picks: Tuple[Pick, ...]
     details: bytes  # JSON that locates the tensors of layers and host calls in the state.
+
+
+def seen_tensors(directory: Directory) -> Dict[int, TensorInfo]:
+    """By number, the model's own inputs and outputs, as it declares them."""
+    tensors = directory.inputs + directory.outputs
+    seen, lengths = dict(enumerate(tensors)), {link.input: link for link in directory.links}
+    for link in directory.links:
+        seen.pop(link.undo, None)
+        counters = lengths[link.length][:2] if link.length >= 0 else (-1, -1)
+        for number, counter in zip(link[:2], counters):
+            name, _, shape = tensors[number]
+            if counter >= 0:
+                shape = shape[: link.axis] + tensors[counter].shape[-1:] + shape[link.axis + 1 :]
+            seen[number] = TensorInfo(name, dtype_named(link.dtype), shape)
+    hidden = {number for link in directory.links if link.length >= 0 for number in lengths[link.length][:2]}
+    return {number: tensor for number, tensor in seen.items() if number not in hidden}
 
 
 def dtype_named(name: str) -> np.dtype:
@@ -167,7 +213,9 @@ def encode_directory(directory: Directory) -> bytes:
     ]
     targets = [(*target[:4], list(target.features), target.sm, target.code) for target in directory.targets]
     inputs, outputs = list(map(tensor, directory.inputs)), list(map(tensor, directory.outputs))
-    return _encode((inputs, outputs, profiles, targets, list(directory.metadata), list(directory.labels)))
+    links = [(*link[:-1], list(map(tuple, link.starts))) for link in directory.links]
+    later = list(directory.metadata), list(directory.labels), links, directory.capacity
+    return _encode((inputs, outputs, profiles, targets, *later))
 
 
 def decode_directory(data: bytes) -> Directory:
@@ -189,12 +237,33 @@ def decode_directory(data: bytes) -> Directory:
         least, best, most = (tuple(sizes[which] for sizes in axes) for which in range(3))
         return inputs[number].name, (least, best, most)
 
+    def link() -> Link:
+        numbers = integer(), integer(), integer(), integer(), integer()
+        return Link(*numbers, text(), many(lambda: (integer(), integer())))
+
     inputs, outputs = many(tensor), many(tensor)
     profiles = many(lambda: dict(many(bounds)))
     targets = many(lambda: Target(integer(), text(), text(), text(), many(text), integer(), blob()))
     if cursor.is_at_end:
         return Directory(inputs, outputs, profiles, targets)
-    return Directory(inputs, outputs, profiles, targets, many(lambda: (text(), text())), many(text))
+    metadata, labels = many(lambda: (text(), text())), many(text)
+    directory = Directory(inputs, outputs, profiles, targets, metadata, labels, many(link), integer())
+    if not all(_fits(each, directory) for each in directory.links):
+        raise EngineFileError("the engine file is damaged: its state does not fit its tensors. Build it again.")
+    return directory
+
+
+def _fits(link: Link, directory: Directory) -> bool:
+    inputs, tensors = directory.inputs, directory.inputs + directory.outputs
+    if not (0 <= link.input < len(inputs) <= link.output < len(tensors)):
+        return False
+    past, present, counted = tensors[link.input], tensors[link.output], [each.input for each in directory.links]
+    return (
+        (past.dtype, len(past.shape), len(link.starts)) == (present.dtype, len(present.shape), len(past.shape))
+        and (link.undo == -1 or len(inputs) <= link.undo < len(tensors))
+        and (link.length == -1 or (link.length in counted and 0 <= link.axis < len(past.shape)))
+        and all(at >= 0 and (x < 0 or (x < len(inputs) and at < len(inputs[x].shape))) for x, at in link.starts)
+    )
 
 
 def encode_code(code: Code) -> bytes:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from stoker.errors import ModelError, UnsupportedError
 from stoker.ir import functions, shaping, sizes
 from stoker.ir.dtypes import INT64
+from stoker.ir.folding import known_sizes
 from stoker.ir.graph import Value
 from stoker.ir.sizes import Size
 from stoker.onnx.axes import extents, integer
@@ -13,6 +14,7 @@ from stoker.onnx.ops.attention import attend, distance_ahead, join_heads, split_
 from stoker.onnx.ops.fused_attention import parts
 from stoker.onnx.ops.normalization import rms_normalization
 from stoker.onnx.registry import contrib_op
+from stoker.onnx.state import is_state
 
 
 def _turned(heads: Value, cosines: Value, sines: Value, positions: Value, interleaved: bool, turned: int = 0) -> Value:
@@ -75,6 +77,25 @@ def _present(past: Value | None, new: Value, starts: Value, total: Size) -> Valu
     return functions.where(place < starts, shaping.pad(past, (0,) * 4, (0, 0, room - past.shape[2], 0)), fresh)
 
 
+def _extended(past: Value | None, new: Value, starts: Value, total: Size) -> Value:
+    """The same for a sequence's cache, which keeps whatever it holds beyond a row's end."""
+    assert past is not None
+    past = shaping.with_shape(past, shaping.with_extent(new.shape, 2, past.shape[2]))
+    places = [shaping.iota(new.shape, axis) for axis in range(4)]
+    places[2] += starts
+    return functions.scatter(shaping.pad(past, (0,) * 4, (0, 0, total - past.shape[2], 0)), new, *places, distinct=True)
+
+
+def _total_in_sequence(given: Value, held: Size, count: Size) -> Size:
+    """The host knows it. So it does not wait for the model's own, if only the GPU has that."""
+    if (known := known_sizes(given)) is not None:
+        message = (
+            "its total length, which is the attention mask's, is {}, but the sequence holds {} positions and gets {}"
+        )
+        shaping.require(sizes.equal(known.item(), held + count), message, known.item(), held, count)
+    return held + count
+
+
 @contrib_op("GroupQueryAttention")
 def group_query_attention(
     query: Value,
@@ -119,11 +140,14 @@ def group_query_attention(
     if q_norm is not None and k_norm is not None:
         q, k = (rms_normalization(x, weights, epsilon=qk_norm_epsilon) for x, weights in ((q, q_norm), (k, k_norm)))
     batch, _, count, _ = q.shape
-    (total,) = extents([integer(total_length)])
+    held = past_key.shape[2] if past_key is not None and is_state(past_key) and is_state(past_value) else None
+    total = extents([integer(total_length)])[0] if held is None else _total_in_sequence(total_length, held, count)
     lengths = shaping.reshape(functions.cast(last_places, INT64), (batch, 1, 1, 1)) + 1
     # A first prompt may be padded on the right. In any later call, each sequence ends with the new tokens.
     starts = (lengths - count) * (0 if past_key is None else sizes.less(count, total))
     is_cached = (starts >= 0) & (starts <= (0 if past_key is None else past_key.shape[2])) & (lengths <= total)
+    if held is not None:
+        starts = functions.where(is_cached, starts, held)  # A GPU goes on after a fault, and must spare the cache.
     starts = functions.ensure(starts, is_cached, "seqlens_k does not fit the cache or total_sequence_length")
     if do_rotary:
         if cosines is None or sines is None:
@@ -132,7 +156,8 @@ def group_query_attention(
             shaping.reshape(starts, (batch, 1)) + shaping.iota((1, count), 1) if positions is None else positions
         )
         q, k = (_turned(x, cosines, sines, positions, rotary_interleaved) for x in (q, k))
-    keys, values = _present(past_key, k, starts, total), _present(past_value, v, starts, total)
+    extend = _present if held is None else _extended
+    keys, values = extend(past_key, k, starts, total), extend(past_value, v, starts, total)
     k, v = shaping.narrow(keys, 2, 0, total), shaping.narrow(values, 2, 0, total)
     ahead = distance_ahead(count, total, starts)
     allowed = [shaping.iota((total,), 0) < lengths, *[ahead <= 0] * causal]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping
 
 from stoker.ir import sizes
@@ -16,14 +17,18 @@ _WARPS_PER_MULTIPROCESSOR = 16
 """Blocks take turns at the work. On an H200, a thousand that only start and end cost a microsecond."""
 
 
-def fetching_launch(launch: Launch, places: Mapping[Symbol, tuple[Buffer, int]], gpu: GpuModel) -> Launch | None:
+def fetching_launch(
+    launch: Launch, places: Mapping[Symbol, tuple[Buffer, int]], gpu: GpuModel, are_ready: bool
+) -> Launch | None:
     kernel, (blocks,) = launch.kernel, launch.grid
-    assert isinstance(kernel, TritonKernel)
-    if kernel.gluon or kernel.cluster > 1 or any(isinstance(each, TensorMap) for each in launch.arguments):
+    if not isinstance(kernel, TritonKernel) or kernel.gluon or any(isinstance(x, TensorMap) for x in launch.arguments):
+        return None
+    keeps_grid = are_ready and sizes.symbols_of([blocks]).isdisjoint(places)
+    if kernel.cluster > 1 and not keeps_grid:
         return None
     resident = min(max(_WARPS_PER_MULTIPROCESSOR // kernel.warps, 1), 8) * gpu.multiprocessors
     workers = int(min(sizes.bounds(blocks)[1], resident))
-    writer = KernelWriter(kernel.kind, gpu, int32=False)
+    writer = KernelWriter(kernel.kind, gpu, int32=False, waits_first=not keeps_grid)
     scope, parameters = writer.body, writer.parameters
     used = sizes.symbols_of(size for size in (blocks, *launch.arguments) if isinstance(size, Expr))
     for symbol, (buffer, position) in places.items():
@@ -38,8 +43,12 @@ def fetching_launch(launch: Launch, places: Mapping[Symbol, tuple[Buffer, int]],
             arguments.append(f"{scope.size(argument)}.to(tl.int{parameter.type.removeprefix('i')})")
         else:
             arguments.append(parameters.name(argument, parameter))
-    loop = scope.block.nested(f"for block in range(tl.program_id(0), {scope.size(blocks)}, {max(workers, 1)}):")
-    loop.line(f"{writer.include(kernel)}(block.to(tl.int32), {', '.join(arguments)})")
-    return writer.launch(
-        (workers,), warps=kernel.warps, stages=kernel.stages, contracts=kernel.contracts, unsigned=kernel.unsigned
-    )
+    if keeps_grid:
+        scope.block.line(f"{writer.include(kernel)}(tl.program_id(0), {', '.join(arguments)})")
+    else:
+        loop = scope.block.nested(f"for block in range(tl.program_id(0), {scope.size(blocks)}, {max(workers, 1)}):")
+        loop.line(f"{writer.include(kernel)}(block.to(tl.int32), {', '.join(arguments)})")
+    made = writer.launch((blocks if keeps_grid else workers,), warps=kernel.warps)
+    assert isinstance(made.kernel, TritonKernel)
+    wrapped = dataclasses.replace(kernel, source=made.kernel.source, parameters=made.kernel.parameters)
+    return dataclasses.replace(made, kernel=wrapped)

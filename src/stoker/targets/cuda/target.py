@@ -88,8 +88,10 @@ class CudaTarget(Target):
         pin = region.origin.pins.precision
         return Setting(self.model, hints, pin == "tf32" or (self._tf32 and pin != "fp32"))
 
-    def with_fetched_sizes(self, launch: Launch, places: Mapping[Symbol, tuple[Buffer, int]]) -> Launch | None:
-        wrapped = fetching_launch(launch, places, self.model)
+    def with_fetched_sizes(
+        self, launch: Launch, places: Mapping[Symbol, tuple[Buffer, int]], are_ready: bool
+    ) -> Launch | None:
+        wrapped = fetching_launch(launch, places, self.model, are_ready)
         if wrapped and launch.kernel in self._last_resorts:
             self._last_resorts.add(wrapped.kernel)
         return wrapped

@@ -14,8 +14,8 @@ from stoker.ir.sizes import Symbol
 from stoker.runtime import Engine, RunError
 from stoker.runtime.comparison import element_scales, field_scales, list_rows, matched, spare_rows
 from stoker.runtime.conversion import as_input
-from stoker.runtime.engine import with_own_ranks
 from stoker.runtime.selftest import Stored, errors, sample
+from stoker.runtime.session import with_own_ranks
 from stoker.runtime.signature import check_names, check_profile, check_shape
 from stoker.samples import made_up_inputs
 

@@ -95,7 +95,7 @@ def parse_state(options: Sequence[str] | None) -> str | dict[str, str] | None:
     for option, pair in zip(options, pairs, strict=True):
         if len(pair) != 2 or not all(pair):
             raise typer.BadParameter(f"'{option}' is not like OUTPUT=INPUT, or auto by itself.", param_hint="--state")
-    return dict(map(tuple, pairs))
+    return {pair[0]: pair[1] for pair in pairs}
 
 
 def parse_pins(options: Sequence[str] | None, flag: str) -> dict[str, str]:

@@ -128,6 +128,7 @@ def with_state(
         "capacity": layout.capacity,
         "links": layout.links(),
         "resident": layout.resident(),
+        "is_merged": later_step is not None,
         "points": layout.points(profiles),
     }
     shapes = {name: [sizes.evaluate(extent, usual) for extent in x.shape] for name, x in inputs.items()}

@@ -80,6 +80,8 @@ class _Import:
             self.has_merged = True
         elif isinstance(node.primitive, Require) and self.types.has_attention:
             self.has_merged |= self.types.find_sum(node.primitive.condition, may_be_longer=not self.state)
+        if isinstance(node.primitive, Require) and self.state:
+            self.types.note_fixed(node.primitive.condition, self.state)
         # `mask[arange(batch), ...]` pairs two batches row by row, though it would also run with a longer mask.
         rows = node.inputs[1].primitive if isinstance(node.primitive, Gather) else None
         is_paired = isinstance(rows, Index) and rows.formula == AXES[0].size
@@ -101,7 +103,7 @@ class _Import:
         self.scope.items.update((source, implied[source.name]) for source in graph.inputs if source.name in implied)
         for node in graph:
             self.node(node)
-        if self.has_merged:
+        if self.types.fix_noted() or self.has_merged:
             raise _InputsChanged
         outputs = {name: value for source in graph.outputs for name, value in self.output(source).items()}
         model = Model(

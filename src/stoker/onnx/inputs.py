@@ -8,7 +8,7 @@ that has it, broadcasting one against the other is need enough.
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -103,6 +103,7 @@ class InputTypes:
         self._owners: dict[Symbol, _Axis] = {}
         """An axis that has, or once had, each symbol."""
         self._merges: collections.Counter[str] = collections.Counter()
+        self._fixed: dict[_Axis, int] = {}
         self._sums: dict[onnx_ir.Value, tuple[list[_Axis], int]] = {}
         """For a decoder's mask: the axes, and the constant, that add up to its length."""
 
@@ -202,6 +203,23 @@ class InputTypes:
                         self._sums[value] = [self._owners[symbol] for symbol in parts], constant
                         return True
         return False
+
+    def note_fixed(self, condition: Size, state: Collection[str]) -> None:
+        """Note each free axis of the state that a condition fixes, as genai's exports do with the size of a head."""
+        for atom in sizes.operations_in(condition):
+            number, other = sorted((*atom.operands, 0, 0)[:2], key=lambda size: not isinstance(size, int))
+            symbol = sizes.as_symbol(other)
+            if atom.op == "==" and isinstance(number, int) and symbol in self._axes and symbol is not None:
+                owners = [x for x, shape in self._shapes.items() if any(axis in shape for axis in self._axes[symbol])]
+                if all(x.name in state for x in owners) and sizes.substitute(condition, {symbol: number + 1}) == 0:
+                    self._fixed.update(dict.fromkeys(self._axes[symbol], number))
+
+    def fix_noted(self) -> bool:
+        """Says whether there were any."""
+        fixed, self._fixed = self._fixed, {}
+        for shape in self._shapes.values():
+            shape[:] = [fixed.get(axis, axis) if isinstance(axis, _Axis) else axis for axis in shape]
+        return bool(fixed)
 
     def sums(self) -> dict[onnx_ir.Value, Size]:
         return {x: sizes.total(axis.symbol.size for axis in axes) + rest for x, (axes, rest) in self._sums.items()}

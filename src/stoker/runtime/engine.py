@@ -15,7 +15,7 @@ from .program import Program, Settings
 from .selection import NoCodeError, choose_target, parse_device
 from .sequence import Sequence, run_once
 from .session import Observer, Session, with_own_ranks
-from .tables import RANK_SUFFIX, Profile, Shape, TensorInfo, seen_tensors
+from .tables import CACHE_FLAG, RANK_SUFFIX, Profile, Shape, TensorInfo, seen_tensors
 
 Regenerate = Callable[[EngineFile, str], EngineFile]
 """Given a file and the reason why its code does not fit, makes one whose code does."""
@@ -52,6 +52,8 @@ class Engine:
         self._ranks_vary = any(tensor.name.endswith(RANK_SUFFIX) for tensor in file.directory.outputs)
         links = [link for link in file.directory.links if link.input in seen]
         self.state: Dict[str, str] = {seen[link.output].name: seen[link.input].name for link in links}
+        if links and file.header["state"]["is_merged"]:
+            self.inputs += (TensorInfo(CACHE_FLAG, np.dtype(bool), (1,)),)
         self.profiles: Tuple[Profile, ...] = file.directory.profiles
         self._settings = settings
         self._program: Optional[Program] = None

@@ -13,9 +13,10 @@ from typing import Any, Dict, List, Mapping, NamedTuple, Optional
 import numpy as np
 
 from .comparison import difference, list_rows, matched, peak, spare_rows, tied_share
-from .engine import Engine, load, with_own_ranks
+from .engine import Engine, load
 from .errors import EngineFileError, StokerError
 from .program import Settings
+from .session import with_own_ranks
 from .tables import dtype_named
 
 _SAMPLE_ELEMENTS = 4096

@@ -86,6 +86,15 @@ def _extended(past: Value | None, new: Value, starts: Value, total: Size) -> Val
     return functions.scatter(shaping.pad(past, (0,) * 4, (0, 0, total - past.shape[2], 0)), new, *places, distinct=True)
 
 
+def _held(keys: Value | None, values: Value | None) -> Size | None:
+    """The length of the cache, if a sequence carries it."""
+    if keys is None or values is None or not (is_state(keys) and is_state(values)):
+        return None
+    lengths = keys.shape[2], values.shape[2]
+    shaping.require(sizes.equal(*lengths), "its cache has {} keys and {} values", *lengths)
+    return lengths[0]
+
+
 def _total_in_sequence(given: Value, held: Size, count: Size) -> Size:
     """The host knows it. So it does not wait for the model's own, if only the GPU has that."""
     if (known := known_sizes(given)) is not None:
@@ -131,8 +140,12 @@ def group_query_attention(
     v_quant_type: str = "NONE",
     kv_cache_bit_width: int = 0,
 ) -> list[Value]:
-    if qk_output or sliding_window_cache or {k_quant_type, v_quant_type} != {"NONE"}:
-        raise UnsupportedError("an output of its scores, and a cache that slides or is quantised, are not supported")
+    held = _held(past_key, past_value)
+    if qk_output or {k_quant_type, v_quant_type} != {"NONE"}:
+        raise UnsupportedError("an output of its scores, and a cache that is quantised, are not supported")
+    if sliding_window_cache and held is None:
+        # A sequence keeps every position instead, and the window hides the old ones.
+        raise UnsupportedError('a cache that slides is supported only in a build with state="auto" (--state auto)')
     if key is None or value is None:
         size = query.shape[2] // (num_heads + 2 * kv_num_heads)
         query, key, value = parts(query, [heads * size for heads in (num_heads, kv_num_heads, kv_num_heads)])
@@ -140,7 +153,6 @@ def group_query_attention(
     if q_norm is not None and k_norm is not None:
         q, k = (rms_normalization(x, weights, epsilon=qk_norm_epsilon) for x, weights in ((q, q_norm), (k, k_norm)))
     batch, _, count, _ = q.shape
-    held = past_key.shape[2] if past_key is not None and is_state(past_key) and is_state(past_value) else None
     total = extents([integer(total_length)])[0] if held is None else _total_in_sequence(total_length, held, count)
     lengths = shaping.reshape(functions.cast(last_places, INT64), (batch, 1, 1, 1)) + 1
     # A first prompt may be padded on the right. In any later call, each sequence ends with the new tokens.

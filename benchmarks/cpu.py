@@ -2,6 +2,7 @@
 
     python benchmarks/export_models.py MODELS
     python -m benchmarks.cpu MODELS [--only NAME ...] [--parts PART ...] [--cases FOLDER ...] [--decoder FILE]
+    python -m benchmarks.cpu --zoo NAME ...
 
 Outputs are checked against onnxruntime's before anything is timed. Contenders take turns, and a speed-up is the median
 of the ratios within each round. The share of peak counts direct arithmetic, so Winograd's methods can pass 100%.
@@ -13,12 +14,15 @@ An error is the largest, as a share of the output's range; in BF16 it is relativ
   cases     each --cases folder (model.onnx and test_data_set_0), and one step of DistilGPT-2 as large_models.py
             exports it; no shapes are given
   overhead  a call to a model of one node
+
+--zoo races models of benchmarks/zoo instead, at their own fixed sizes. Many are a GPU's size, and take minutes here.
 """
 
 import argparse
 import contextlib
 import multiprocessing
 import os
+import re
 import statistics
 import sys
 import tempfile
@@ -34,6 +38,10 @@ MODELS = ("resnet50", "mobilenetv2", "bert", "vit", "minilm")
 PARTS = ("latency", "batch", "confined", "cases", "overhead")
 TOKENS, LARGE_BATCH, PAST_TOKENS = 128, 8, 63
 FP32_TOLERANCE, CASE_TOLERANCE, BF16_TOLERANCE = 1e-4, 5e-3, 5e-2
+SETTINGS = {
+    "fp32": (("onnxruntime", "openvino"), FP32_TOLERANCE, "fp32"),
+    "bf16": (("openvino",), BF16_TOLERANCE, "bf16"),
+}
 
 
 def feed_for(name, batch):
@@ -52,6 +60,20 @@ def case_feed(folder):
     names = [value.name for value in graph.input if all(value.name != each.name for each in graph.initializer)]
     tensors = (onnx.load_tensor(folder / "test_data_set_0" / f"input_{number}.pb") for number in range(len(names)))
     return dict(zip(names, map(onnx.numpy_helper.to_array, tensors), strict=True))
+
+
+def export_from_zoo(name, path):
+    """Gives the feed."""
+    import onnx
+
+    from benchmarks import zoo
+
+    if name not in zoo.MODELS:
+        sys.exit(f"the zoo has no '{name}'. It has {', '.join(zoo.MODELS)}.")
+    model, inputs = zoo.make(name, "cpu")
+    zoo.export(model, inputs, path)
+    names = (value.name for value in onnx.load(path, load_external_data=False).graph.input)
+    return {key: x.numpy() for key, x in zip(names, inputs, strict=True)}
 
 
 def measure_peak(threads, precision):
@@ -113,7 +135,7 @@ class Benchmark:
         )
         seconds = time.perf_counter() - start
         engine.save(self.folder / f"{name}.engine")
-        products = (layer for layer in engine.layers if layer["kind"].startswith(("Conv", "MatMul", "Attention")))
+        products = (layer for layer in engine.layers if re.search("Conv|MatMul|Attention|Loop", layer["kind"]))
         return sum(layer["operations"] for layer in products), seconds
 
     def race(self, part, name, path, feed, peers, tolerance, precision="fp32", operations=0, cpus=None):
@@ -146,8 +168,7 @@ class Benchmark:
         one, many = feed_for(name, 1), feed_for(name, LARGE_BATCH)
         shapes = {key: (one[key].shape, one[key].shape, many[key].shape) for key in one}
         operations, cold = in_new_process(self.build, name, path, shapes, precision)
-        peers = ("onnxruntime", "openvino") if precision == "fp32" else ("openvino",)
-        settings = peers, FP32_TOLERANCE if precision == "fp32" else BF16_TOLERANCE, precision
+        settings = SETTINGS[precision]
         if "latency" in parts:
             _, warm = in_new_process(self.build, name, path, shapes, precision)
             everyone = self.race("latency", name, path, one, *settings, operations)
@@ -160,6 +181,12 @@ class Benchmark:
         if "confined" in parts and name == "mobilenetv2":
             cpus = {min(os.sched_getaffinity(0))}
             self.race("confined", name, path, one, ("onnxruntime",), *settings[1:], cpus=cpus)
+
+    def zoo(self, name):
+        path, precision = self.folder / f"{name}.onnx", self.options.precision
+        feed = in_new_process(export_from_zoo, name, path)
+        operations, _ = in_new_process(self.build, name, path, None, precision)
+        self.race("zoo", name, path, feed, *SETTINGS[precision], operations)
 
     def case(self, name, path, feed):
         self.build(name, path, None, "fp32")
@@ -178,6 +205,8 @@ class Benchmark:
         options = self.options
         print(f"{options.threads} threads, {options.precision}; measured peak {self.peak / 1e9:.0f} GFLOP/s\n")
         print(heading("Part", "Stoker, ms", "onnxruntime", "OpenVINO", "Speed-up", "Of peak", "Error: ours, OpenVINO"))
+        for name in options.zoo:
+            self.zoo(name)
         for name in options.only:
             if {"latency", "batch"} & set(options.parts) or ("confined" in options.parts and name == "mobilenetv2"):
                 self.model(name)
@@ -206,7 +235,8 @@ def in_new_process(function, *arguments):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("models", type=Path, help="the folder that export_models.py wrote")
+    parser.add_argument("models", type=Path, nargs="?", help="the folder that export_models.py wrote")
+    parser.add_argument("--zoo", nargs="+", default=(), metavar="NAME")
     parser.add_argument("--only", nargs="+", choices=MODELS, default=MODELS, metavar="NAME")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS, metavar="PART")
     parser.add_argument("--cases", nargs="+", type=Path, default=(), metavar="FOLDER")
@@ -215,8 +245,12 @@ def main():
     parser.add_argument("--target", help="such as x86-64-v3, to hold Stoker to AVX2; the peers use all that there is")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=7)
+    options = parser.parse_args()
+    if options.models is None and not options.zoo:
+        parser.error("give the folder of models, or --zoo")
+    options.parts = options.parts if options.models else ()
     with tempfile.TemporaryDirectory() as folder:
-        Benchmark(parser.parse_args(), Path(folder)).run()
+        Benchmark(options, Path(folder)).run()
 
 
 if __name__ == "__main__":

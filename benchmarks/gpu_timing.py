@@ -3,24 +3,25 @@
 import collections
 import itertools
 import statistics
+import time
 
 import torch
 
 import stoker.tensorrt as trt
 
-CALLS, WARM_CALLS = 300, 50
+MOST_CALLS, FEWEST_CALLS, MOST_SECONDS = 300, 12, 1.5
 
 
 def milliseconds(call):
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    times = []
-    for _ in range(CALLS):
+    times, until = [], time.monotonic() + MOST_SECONDS
+    while len(times) < (MOST_CALLS if time.monotonic() < until else FEWEST_CALLS):
         start.record()
         call()
         end.record()
         end.synchronize()
         times.append(start.elapsed_time(end))
-    return statistics.median(times[WARM_CALLS:])
+    return statistics.median(times[len(times) // 6 :])
 
 
 def _kernels(call):
@@ -36,11 +37,11 @@ def kernel_count(call):
     return len(_kernels(call))
 
 
-def layer_times(engine, x, calls=7):
+def layer_times(engine, inputs, calls=7):
     """Each layer as it runs in the engine's CUDA graph. It `ends` so many microseconds after the first one starts, and
     its `microseconds` count from the last end of the layers that it reads, so those of parallel layers overlap.
     """
-    runner = Runner(engine, x)
+    runner = Runner(engine, inputs)
     # The first run on new addresses launches the kernels one by one, in the order of their layers.
     names = [event.name for event in _kernels(runner) if not event.name.startswith("Mem")]
     runner()
@@ -58,30 +59,31 @@ def layer_times(engine, x, calls=7):
     return layers
 
 
-def replayer(model, x):
+def replayer(model, inputs):
     """Runs the model from a CUDA graph."""
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     with torch.cuda.stream(stream):
         for _ in range(3):
-            model(x)
+            model(*inputs)
     torch.cuda.synchronize()
     with torch.cuda.graph(graph, stream=stream):
-        model(x)
+        model(*inputs)
     return graph.replay
 
 
 class Runner:
     """Runs an engine through TensorRT's API, on PyTorch's memory and current stream."""
 
-    def __init__(self, engine, x):
+    def __init__(self, engine, inputs):
         self.engine = trt.Runtime(trt.Logger()).deserialize_cuda_engine(engine.serialize())
         self.context = self.engine.create_execution_context()
-        self._outputs = engine.outputs
-        self.feed(x)
+        self._inputs, self._outputs = engine.inputs, engine.outputs
+        self.feed(inputs)
 
-    def feed(self, x):
-        self.context.set_input_shape("x", tuple(x.shape))
-        self.tensors = {"x": x}
+    def feed(self, inputs):
+        self.tensors = {each.name: x for each, x in zip(self._inputs, inputs, strict=True)}
+        for name, x in self.tensors.items():
+            self.context.set_input_shape(name, tuple(x.shape))
         for output in self._outputs:
             # An axis that depends on the data gets room for the most that the detector keeps.
             shape = [extent if extent >= 0 else 1 << 16 for extent in self.context.get_tensor_shape(output.name)]

@@ -47,7 +47,7 @@ def _diagonals(indices: Value) -> Array | None:
     index = whole = Space.over(indices.shape).index
     shape = sizes.static(indices.shape[-2:])
     if indices.node is not None and indexing.is_view(indices):
-        indices, index = indices.node.inputs[0], indexing.source_index(indices.node, index)
+        index, indices = indexing.source_index(indices.node, index), indices.node.inputs[0]
     is_one_matrix = index[-2:] == whole[-2:] and indices.shape[-2:] == shape and indices.count == sizes.product(shape)
     if not is_one_matrix or indices.count == 0 or (array := known_array(indices)) is None:
         return None

@@ -7,23 +7,22 @@ import dataclasses
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import onnx_ir
 
-from stoker.compiler import dla, sizing, state, traits
+from stoker.compiler import sizing, state, traits
 from stoker.compiler.options import BuildOptions
 from stoker.compiler.precision import compile_in_precision, reference_builder
 from stoker.compiler.processors import Processor, notices_for, processors_for
 from stoker.compiler.profiles import Profile, overall_ranges, read_profiles
 from stoker.compiler.quantization import calibrate_ranges
-from stoker.dla import Plan
 from stoker.files.labels import labels_in
 from stoker.folders import cache_folder
 from stoker.ir.graph import Model
 from stoker.ir.narrow import with_native_float8
 from stoker.loops.buffers import Buffer, Storage
-from stoker.loops.kernels import THREADS, Target
+from stoker.loops.kernels import THREADS
 from stoker.loops.steps import Layer, Preparation, walk_steps
 from stoker.onnx.importer import import_model
 from stoker.onnx.reading import metadata_of, read_model
@@ -34,11 +33,15 @@ from stoker.plan.writer import TargetBuild, write_engine
 from stoker.quantize.samples import Samples
 from stoker.quantize.statistics import PERCENTILE
 from stoker.runtime.engine_file import EngineFile
+from stoker.targets.cpu.target import CpuTarget
 from stoker.tune.cache import TimingCache, cache_file
 from stoker.tune.choosing import Tuning
 from stoker.tune.survey import buffers_used
 from stoker.tune.tasks import weights_of
 from stoker.tune.tuner import tune
+
+if TYPE_CHECKING:
+    from stoker.dla import Plan
 
 _log = logging.getLogger("stoker")
 
@@ -50,11 +53,15 @@ def compile_source(source: Any, options: BuildOptions) -> EngineFile:
     header = {"metadata": metadata, "labels": labels_in(metadata), **options.header}
     options = dataclasses.replace(options, header=header)
     if options.dla is not None:
+        from stoker.compiler import dla  # Most builds need not wait for it to be imported.
+
         model, options = dla.emulated(model, options, reference_builder(options, _compile_graph))
     return compile_in_precision(model, options, processors_for(options), _compile_graph)
 
 
 def calibrate_for_dla(plan: Plan, options: BuildOptions) -> Plan:
+    from stoker.compiler import dla
+
     return dla.with_scales(plan, options, reference_builder(BuildOptions(), _compile_graph))
 
 
@@ -153,12 +160,12 @@ def _build_for(
     return TargetBuild(program, target, processor.host, processor.name, options.has_branches)
 
 
-def _preparation(weight: Buffer, host: Target, hints: Mapping[Any, int]) -> Preparation:
+def _preparation(weight: Buffer, host: CpuTarget, hints: Mapping[Any, int]) -> Preparation:
     assert weight.recipe is not None
     (content,) = weight.recipe.outputs
     if content.array is not None:
         return Preparation(weight, (Buffer(content.dtype, content.shape, Storage.CONSTANT, array=content.array),), ())
-    launches = tuple(launch for nest in recipe_nests(weight) for launch in host.nest(nest, hints))
+    launches = tuple(launch for nest in recipe_nests(weight) for launch in host.nest_at_load(nest, hints))
     buffers = (argument for launch in launches for argument in launch.arguments if isinstance(argument, Buffer))
     constants = {buffer: None for buffer in buffers if buffer.storage is Storage.CONSTANT}
     return Preparation(weight, tuple(constants), launches)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -129,6 +130,8 @@ class Image:
 
     binary: bytes
     ptx: str = ""
+    callees: tuple[bytes, ...] = ()
+    """The objects that a CPU's must be linked with."""
 
 
 @dataclass(frozen=True)
@@ -173,6 +176,8 @@ class Target(abc.ABC):
     """All that timings depend on: the model of the processor, the threads, the version of the templates."""
     candidates_at_level = (1, 4, 8, 16, 32, 1000)
     """How many of a region's candidates are timed at each optimization level."""
+    estimate_error = math.inf
+    """Up to the default level, a candidate that is estimated to be so many times slower than another is not tried."""
     has_float8: bool = False
     room_beside: int = 0
     """Layers with up to so many results leave enough of the processor idle to run side by side."""

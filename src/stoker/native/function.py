@@ -8,11 +8,12 @@ from typing import Literal
 
 from stoker.native.instructions import Instructions
 from stoker.native.types import BOOL, VOID, Type
-from stoker.native.values import Global, Operand, Value
+from stoker.native.values import Block, Global, Operand, Value
 
 Inlining = Literal["always", "never", "auto"]
 
 _INLINING = {"always": "alwaysinline", "never": "noinline", "auto": ""}
+_RARELY = ', !prof !{!"branch_weights", i32 1, i32 2000}'
 
 
 class Function(Instructions):
@@ -37,16 +38,18 @@ class Function(Instructions):
         self._lines.append(f"br label %{target}")
         self._begin(then_begin)
 
-    def _branch(self, condition: Value, taken: str, other: str, *, then_begin: str) -> None:
+    def _branch(self, condition: Value, taken: str, other: str, *, then_begin: str, is_rare: bool = False) -> None:
         assert condition.type == BOOL, f"a condition must be one BOOL, not {condition.type}"
-        self._lines.append(f"br {condition}, label %{taken}, label %{other}")
+        self._lines.append(f"br {condition}, label %{taken}, label %{other}{_RARELY if is_rare else ''}")
         self._begin(then_begin)
 
     @contextmanager
-    def when(self, condition: Value) -> Iterator[None]:
+    def when(self, condition: Value, *, is_rare: bool = False) -> Iterator[None]:
+        """A branch that `is_rare` is kept out of the usual path's way, and out of its registers."""
         taken, other, after = self._fresh("then"), self._fresh("else"), self._fresh("after")
-        self._branch(condition, taken, other, then_begin=taken)
-        yield
+        self._branch(condition, taken, other, then_begin=taken, is_rare=is_rare)
+        with self._inside(Block(is_cold=is_rare)):
+            yield
         self._jump(after, then_begin=other)
         self._jump(after, then_begin=after)
         self._last_when = (len(self._lines), other, after)
@@ -57,35 +60,51 @@ class Function(Instructions):
         position, self._block, after = self._last_when
         assert position == len(self._lines), "`otherwise` must directly follow a `when` block"
         del self._lines[-2:]
-        yield
+        with self._inside(Block()):
+            yield
         self._jump(after, then_begin=after)
         self._last_when = (-1, "", "")
+
+    def _preheader(self) -> Block:
+        self._lines.append(invariants := [])
+        return Block(invariants)
+
+    @contextmanager
+    def _repeating(self, block: Block, again: str, after: str) -> Iterator[None]:
+        self._loops.append((again, after))
+        with self._inside(block):
+            yield
+        self._loops.pop()
 
     @contextmanager
     def loop(self, start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Value]:
         """Counts like `range`, upwards. The bounds are evaluated once."""
         first, limit, stride = self.alike(start, stop, step)
-        body, latch, after = self._fresh("loop"), self._fresh("next"), self._fresh("after")
-        before = self._block
-        self._branch(first < limit, body, after, then_begin=body)
-        counter = self.emit(first.type, f"phi {first.type} [{first.text}, %{before}], [%{latch}.count, %{latch}]")
-        self._loops.append((latch, after))
-        yield counter
-        self._loops.pop()
+        before, body, latch, after = map(self._fresh, ("before", "loop", "next", "after"))
+        self._branch(first < limit, before, after, then_begin=before)
+        if None not in (first.known, limit.known, stride.known) and (first + stride >= limit).known:
+            with self._repeating(Block(), after, after):
+                yield first
+            self._jump(after, then_begin=after)
+            return
+        with self._repeating(self._preheader(), latch, after):
+            self._jump(body, then_begin=body)
+            counter = self.emit(first.type, f"phi {first.type} [{first.text}, %{before}], [%{latch}.count, %{latch}]")
+            yield counter
         self._jump(latch, then_begin=latch)
         self._lines.append(f"%{latch}.count = add {'nsw' if first.type.is_signed else 'nuw'} {counter}, {stride.text}")
-        self._branch(Value(self, first.type, f"%{latch}.count") < limit, body, after, then_begin=after)
+        test = f"icmp {'slt' if first.type.is_signed else 'ult'} {first.type} %{latch}.count, {limit.text}"
+        self._branch(self.emit(BOOL, test), body, after, then_begin=after)
 
     @contextmanager
     def while_(self, condition: Callable[[], Value] | None = None) -> Iterator[None]:
         """Repeats while `condition()` holds or, without one, until `break_` or `return_`."""
         head, body, after = self._fresh("while"), self._fresh("do"), self._fresh("after")
-        self._jump(head, then_begin=head)
-        if condition is not None:
-            self._branch(condition(), body, after, then_begin=body)
-        self._loops.append((head, after))
-        yield
-        self._loops.pop()
+        with self._repeating(self._preheader(), head, after):
+            self._jump(head, then_begin=head)
+            if condition is not None:
+                self._branch(condition(), body, after, then_begin=body)
+            yield
         self._jump(head, then_begin=after)
 
     def continue_(self) -> None:
@@ -101,7 +120,8 @@ class Function(Instructions):
 
     def text(self) -> str:
         end = "ret void" if self.returns == VOID else "unreachable"
-        return "\n".join([f"{self._heading} {{", "entry:", *self._entry, *self._lines, end, "}"])
+        lines = [line if isinstance(line, str) else "\n".join(line) for line in self._entry + self._lines if line]
+        return "\n".join([f"{self._heading} {{", "entry:", *lines, end, "}"])
 
 
 class Module:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from stoker.native.types import BOOL, I8, I32, I64, PTR, VOID, Type
-from stoker.native.values import Emitter, Global, Operand, Value
+from stoker.native.values import Block, Emitter, Global, Operand, Value
 
 Ordering = Literal["monotonic", "acquire", "release", "seq_cst"]
 
@@ -36,14 +36,15 @@ class Instructions(Emitter):
     def __init__(self, declarations: dict[str, str]) -> None:
         super().__init__()
         self._declarations = declarations
-        self._entry: list[str] = []
+        self._entry: list[str | list[str]] = []
 
     @contextmanager
     def at_entry(self) -> Iterator[None]:
         """Writes straight-line instructions at the function's start, so that their values are usable everywhere."""
-        body, self._lines = self._lines, self._entry
+        body = self._lines, self._blocks, self._computed
+        self._lines, self._blocks, self._computed = self._entry, [Block()], {}
         yield
-        self._lines = body
+        self._lines, self._blocks, self._computed = body
 
     # Calls
 
@@ -63,7 +64,11 @@ class Instructions(Emitter):
     def intrinsic(self, name: str, *operands: Operand) -> Value:
         """An LLVM intrinsic whose operands and result share one type, such as "sqrt", "floor" or "copysign"."""
         values = self.alike(*operands)
-        return self.call(f"llvm.{name}.{values[0].type.suffix}", *values, returns=values[0].type)
+        of = values[0].type
+        if (name := f"llvm.{name}.{of.suffix}") not in self._declarations:
+            self._declarations[name] = f"declare {of} @{name}({', '.join([of.text] * len(values))})"
+        listed = ", ".join([f"{of.text} {value.text}" for value in values])
+        return self.compute(of, f"call {of.text} @{name}({listed})", *values)
 
     # Arithmetic
 
@@ -73,7 +78,14 @@ class Instructions(Emitter):
         if condition.known is not None:
             return (first if condition.known else second).splat(lanes)
         first, second = first.splat(lanes), second.splat(lanes)
-        return self.emit(first.type, f"select {condition}, {first}, {second}")
+        return self.compute(first.type, f"select {condition}, {first}, {second}", condition, first, second)
+
+    def quotient(self, dividend: Value, divisor: Value) -> Value:
+        """As `//`, for operands that cannot trap wherever they are computed, so that it may move out of loops."""
+        left, right = self.alike(dividend, divisor)
+        if right.known is not None:
+            return left // right
+        return self.compute(left.type, f"{'s' if left.type.is_signed else 'u'}div {left}, {right.text}", left, right)
 
     def fma(self, first: Operand, second: Operand, addend: Operand) -> Value:
         """first * second + addend, rounded once where the processor can."""
@@ -95,7 +107,7 @@ class Instructions(Emitter):
         """A constant with one number for each lane."""
         if len(numbers) == 1:
             return self.constant(numbers[0], element)
-        lanes = ", ".join(f"{element} {element.literal(number)}" for number in numbers)
+        lanes = ", ".join([f"{element.text} {self.constant(number, element).text}" for number in numbers])
         return Value(self, element.vector(len(numbers)), f"<{lanes}>")
 
     def lane_numbers(self, of: Type) -> Value:
@@ -106,12 +118,15 @@ class Instructions(Emitter):
         """Picks `lanes` out of `first` followed by `second`."""
         if len(lanes) == 1:
             return (first, second)[lanes[0] // first.type.lanes].lane(lanes[0] % first.type.lanes)
-        return self.emit(first.type.vector(len(lanes)), f"shufflevector {first}, {second}, {self.vector(lanes, I32)}")
+        picks = ", ".join([f"i32 {lane}" for lane in lanes])
+        text = f"shufflevector {first}, {second}, <{len(lanes)} x i32> <{picks}>"
+        return self.compute(first.type.vector(len(lanes)), text, first, second)
 
     def reduce(self, operation: Literal["add", "multiply", "minimum", "maximum", "and", "or"], vector: Value) -> Value:
         """Combines a power of two of lanes, by halves: the order is the same on every processor."""
         if vector.type.lanes > 1 and vector.type.bits == 1 and operation in ("and", "or"):
-            return self.call(f"llvm.vector.reduce.{operation}.{vector.type.suffix}", vector, returns=BOOL)
+            bits = vector.bitcast(Type("unsigned", vector.type.lanes))
+            return bits != 0 if operation == "or" else bits == -1
         while (half := vector.type.lanes // 2) > 0:
             low, high = (self.shuffle(vector, vector, range(start, start + half)) for start in (0, half))
             match operation:
@@ -151,7 +166,7 @@ class Instructions(Emitter):
         """
         pointer, align = self.value(address), of.element.bytes
         if pointer.type.lanes == 1 and (mask is None or mask.known):
-            return self.emit(of, f"load {of}, {pointer}, align {align}")
+            return self.emit(of, f"load {of.text}, ptr {pointer.text}, align {align}")
         if of.lanes == 1:
             assert mask is not None
             return self.load(of, self.select(mask, pointer, self.variable(0, of).address))
@@ -163,7 +178,7 @@ class Instructions(Emitter):
         value, pointer = self.value(operand), self.value(address)
         of = value.type
         if pointer.type.lanes == 1 and (mask is None or mask.known):
-            self.emit(VOID, f"store {value}, {pointer}, align {of.element.bytes}")
+            self.emit(VOID, f"store {of.text} {value.text}, ptr {pointer.text}, align {of.element.bytes}")
         elif of.lanes == 1:
             assert mask is not None
             self.store(value, self.select(mask, pointer, self.stack(of)))

@@ -40,10 +40,19 @@ class Machine:
         """The number of vector registers."""
         return 32 if self.architecture == "aarch64" or self.has("avx512f") else 16
 
+    @property
+    def adds_in_multipliers(self) -> bool:
+        """Whether vector additions are known to take the multipliers' pipes, as on Intel's cores before Golden Cove."""
+        return self.cpu in _SHARING_PIPES
+
     def has(self, *features: str) -> bool:
         return self.features.issuperset(features)
 
 
+_SHARING_PIPES = frozenset(
+    "haswell broadwell skylake skylake-avx512 cascadelake cooperlake cannonlake icelake-client icelake-server"  # noqa: SIM905
+    " tigerlake rocketlake".split()
+)
 _V2 = frozenset({"popcnt", "sse3", "sse4.1", "sse4.2", "ssse3"})
 _V3 = _V2 | {"avx", "avx2", "bmi", "bmi2", "f16c", "fma"}
 _V4 = _V3 | {"avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl"}

@@ -153,7 +153,7 @@ def _divide_unsigned(f: Instructions, dividend: Value, divisor: Value) -> tuple[
     of = dividend.type
     unsigned = U32 if of.bits == 32 else U64
     dividend = f.select(divisor == 0, 0, dividend)
-    quotient = (dividend.cast(unsigned) // f.maximum(divisor.cast(unsigned), 1)).cast(of)
+    quotient = f.quotient(dividend.cast(unsigned), f.maximum(divisor.cast(unsigned), 1)).cast(of)
     return quotient, dividend - quotient * divisor
 
 
@@ -171,5 +171,5 @@ def divide_toward_zero(f: Instructions, dividend: Value, divisor: Value) -> tupl
         dividend = f.select(divisor == -1, -dividend, dividend)
         divisor = f.select(divisor == -1, 1, divisor)
     divisor = f.select(divisor == 0, 1, divisor)
-    quotient = dividend // divisor
+    quotient = f.quotient(dividend, divisor)
     return quotient, dividend - quotient * divisor

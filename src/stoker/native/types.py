@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import struct
-from dataclasses import dataclass
-from functools import cache, cached_property
-from typing import Literal
+from functools import cached_property, lru_cache
+from typing import ClassVar, Literal
 
 import ml_dtypes
 import numpy as np
@@ -13,35 +12,45 @@ import numpy as np
 Kind = Literal["signed", "unsigned", "float", "bfloat", "pointer", "void"]
 
 
-@dataclass(frozen=True)
 class Type:
-    """A scalar type, or a vector of `lanes` of them."""
+    """A scalar type, or a vector of `lanes` of them. Equal types are one object, since every instruction asks."""
 
     kind: Kind
     bits: int
-    lanes: int = 1
+    lanes: int
+    _made: ClassVar[dict[tuple[Kind, int, int], Type]] = {}
+
+    def __new__(cls, kind: Kind, bits: int, lanes: int = 1) -> Type:
+        if (made := cls._made.get((kind, bits, lanes))) is None:
+            made = super().__new__(cls)
+            made.kind, made.bits, made.lanes = kind, bits, lanes
+            made = cls._made.setdefault((kind, bits, lanes), made)
+        return made
+
+    def __repr__(self) -> str:
+        return f"Type({self.kind!r}, {self.bits}, {self.lanes})"
 
     def vector(self, lanes: int) -> Type:
         """The same element in `lanes` lanes. One lane is a scalar."""
-        return self if lanes == self.lanes else _shared(self.kind, self.bits, lanes)
+        return self if lanes == self.lanes else Type(self.kind, self.bits, lanes)
 
-    @property
+    @cached_property
     def element(self) -> Type:
         return self.vector(1)
 
-    @property
+    @cached_property
     def is_float(self) -> bool:
         return self.kind in ("float", "bfloat")
 
-    @property
+    @cached_property
     def is_integer(self) -> bool:
         return self.kind in ("signed", "unsigned")
 
-    @property
+    @cached_property
     def is_signed(self) -> bool:
         return self.kind == "signed"
 
-    @property
+    @cached_property
     def bytes(self) -> int:
         return -(-self.bits * self.lanes // 8)
 
@@ -73,18 +82,21 @@ class Type:
     def literal(self, number: float) -> str:
         """How LLVM spells `number`, in every lane."""
         if self.lanes > 1:
-            return f"splat ({self.element} {self.element.literal(number)})"
+            return f"splat ({self.element.text} {self.element.literal(number)})"
         if self.kind == "pointer":
             return f"inttoptr (i64 {number} to ptr)" if number else "null"
         if self.is_integer:
             return str(self.wrap(int(number)))
-        # Every float type is spelled as the bits of a double, which must be exact in the narrower type.
-        narrow = ml_dtypes.bfloat16 if self.kind == "bfloat" else np.dtype(f"float{self.bits}").type
-        with np.errstate(over="ignore"):
-            return "0x" + struct.pack(">d", float(narrow(float(number)))).hex().upper()
+        return _float_literal(self, float(number).hex())
 
 
-_shared = cache(Type)
+@lru_cache(maxsize=1024)
+def _float_literal(of: Type, number: str) -> str:
+    """Every float type is spelled as the bits of a double, which must be exact in the narrower type."""
+    narrow = ml_dtypes.bfloat16 if of.kind == "bfloat" else np.dtype(f"float{of.bits}").type
+    with np.errstate(over="ignore"):
+        return "0x" + struct.pack(">d", float(narrow(float.fromhex(number)))).hex().upper()
+
 
 VOID = Type("void", 0)
 PTR = Type("pointer", 64)

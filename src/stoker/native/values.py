@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from stoker.native.types import BOOL, F32, I8, I64, PTR, Type
+from stoker.native.types import BOOL, F32, I8, I64, PTR, VOID, Type
 
 
 @dataclass(frozen=True)
@@ -21,46 +22,99 @@ class Global:
         return f'@"{self.name}"'
 
 
+@dataclass
+class Block:
+    """An open `with` block of control flow."""
+
+    preheader: list[str] | None = None
+    """A loop's: what runs once before its first round."""
+    is_cold: bool = False
+    computed: list[str] = field(default_factory=list)
+
+
 class Emitter:
-    """Collects the instructions of one function."""
+    """Collects the instructions of one function.
+
+    It does two jobs of an optimiser as it goes, which LLVM takes far longer over: it writes equal computations once
+    (common subexpression elimination), and before the loops that they do not depend on (loop-invariant code motion).
+    """
 
     def __init__(self) -> None:
-        self._lines: list[str] = []
+        self._lines: list[str | list[str]] = []
         self._names = 0
+        self._blocks = [Block()]
+        self._computed: dict[str, Value] = {}
+        self._integers: dict[tuple[float, Type], Value] = {}
 
     def _fresh(self, prefix: str) -> str:
         self._names += 1
         return f"{prefix}{self._names}"
 
+    @contextmanager
+    def _inside(self, block: Block) -> Iterator[None]:
+        self._blocks.append(block)
+        yield
+        for instruction in self._blocks.pop().computed:
+            del self._computed[instruction]
+
     def emit(self, result: Type, instruction: str) -> Value:
         """Appends any LLVM instruction. `f"{value}"` spells a value with its type, and `value.text` without."""
-        if result.kind == "void":
+        if result is VOID:
             self._lines.append(instruction)
             return Value(self, result, "")
-        name = self._fresh("%v")
+        self._names += 1
+        name = f"%v{self._names}"
         self._lines.append(f"{name} = {instruction}")
-        return Value(self, result, name)
+        return Value(self, result, name, None, len(self._blocks) - 1)
+
+    def compute(self, result: Type, instruction: str, *operands: Value, may_trap: bool = False) -> Value:
+        """As `emit`, for an instruction that has no effect, and whose result depends on `operands` alone."""
+        if (known := self._computed.get(instruction)) is not None:
+            return known if known.type is result else Value(self, result, known.text, None, known.depth)
+        blocks, depth = self._blocks, 0
+        for operand in operands:
+            if operand.depth > depth:
+                depth = operand.depth
+        home, preheader = len(blocks) - 1, None
+        for level in () if may_trap else range(home, depth, -1):
+            if blocks[level].is_cold:
+                break
+            if blocks[level].preheader is not None:
+                home, preheader = level, blocks[level].preheader
+        self._names += 1
+        value = Value(self, result, f"%v{self._names}", None, home if preheader is None else home - 1)
+        (self._lines if preheader is None else preheader).append(f"{value.text} = {instruction}")
+        blocks[home].computed.append(instruction)
+        self._computed[instruction] = value
+        return value
 
     def constant(self, number: float, of: Type) -> Value:
         """`number` in every lane. For a pointer, 0 is null."""
-        return Value(self, of, of.literal(number), of.wrap(int(number)) if of.is_integer else number)
+        if not of.is_integer:
+            return Value(self, of, of.literal(number), number)
+        if (known := self._integers.get((number, of))) is None:
+            known = self._integers[number, of] = Value(self, of, of.literal(number), of.wrap(int(number)))
+        return known
 
     def value(self, operand: Operand, of: Type | None = None) -> Value:
         """`operand` as a value. Given a type, a number takes it and a scalar is repeated across its lanes."""
-        if isinstance(operand, Global):
-            operand = Value(self, PTR, operand.text)
         if not isinstance(operand, Value):
-            natural = BOOL if isinstance(operand, bool) else F32 if isinstance(operand, float) else I64
-            return self.constant(operand, of or natural)
+            if isinstance(operand, Global):
+                return self.value(Value(self, PTR, operand.text), of)
+            of = of or (BOOL if isinstance(operand, bool) else F32 if isinstance(operand, float) else I64)
+            return self.constant(operand, of)
         if of is None or operand.type is of:
             return operand
-        assert operand.type.element == of.element, f"expected {of!r}, found {operand.type!r}"
+        assert operand.type.element is of.element, f"expected {of!r}, found {operand.type!r}"
         return operand.splat(of.lanes)
 
     def alike(self, *operands: Operand) -> list[Value]:
         """The operands at one type: that of the value among them with the most lanes."""
-        types = [operand.type for operand in operands if isinstance(operand, Value)]
-        common = max(types, key=lambda each: each.lanes) if types else self.value(operands[0]).type
+        common = None
+        for operand in operands:
+            if isinstance(operand, Value) and (common is None or operand.type.lanes > common.lanes):
+                common = operand.type
+        common = common or self.value(operands[0]).type
         return [self.value(operand, common) for operand in operands]
 
 
@@ -113,7 +167,9 @@ def _apply(emitter: Emitter, symbol: str, first: Operand, second: Operand) -> Va
             return left
         if left.known is not None and left.known == _LEFT_IDENTITIES.get(symbol):
             return right
-    return emitter.emit(result, f"{instruction} {left}, {right.text}")
+    may_trap = symbol in ("//", "%") and not (right.known is not None and right.known > 0)
+    text = f"{instruction} {left.type.text} {left.text}, {right.text}"
+    return emitter.compute(result, text, left, right, may_trap=may_trap)
 
 
 def _operator(symbol: str) -> Callable[[Value, Operand], Value]:
@@ -125,16 +181,20 @@ def _reflected(symbol: str) -> Callable[[Value, Operand], Value]:
 
 
 class Value:
-    """A constant, a parameter or the result of an instruction. `known` is the number in every lane of a constant."""
+    """A constant, a parameter or the result of an instruction. `known` is the number in every lane of a constant.
 
-    __slots__ = ("emitter", "known", "text", "type")
+    `depth` is how many of the open blocks it can change within.
+    """
+
+    __slots__ = ("depth", "emitter", "known", "text", "type")
     __array_ufunc__ = None  # So that a NumPy scalar on the left defers to the reflected operators.
 
-    def __init__(self, emitter: Emitter, of: Type, text: str, known: float | None = None) -> None:
+    def __init__(self, emitter: Emitter, of: Type, text: str, known: float | None = None, depth: int = 0) -> None:
         self.emitter = emitter
         self.type = of
         self.text = text
         self.known = known
+        self.depth = depth
 
     def __repr__(self) -> str:
         return f"{self.type.text} {self.text}"
@@ -165,7 +225,7 @@ class Value:
         return _apply(self.emitter, "!=", self, other)
 
     def __neg__(self) -> Value:
-        return self.emitter.emit(self.type, f"fneg {self}") if self.type.is_float else 0 - self
+        return self.emitter.compute(self.type, f"fneg {self}", self) if self.type.is_float else 0 - self
 
     def __invert__(self) -> Value:
         return self ^ -1
@@ -177,8 +237,11 @@ class Value:
             return self
         if not offset.type.is_signed:
             offset = offset.cast(I64)
-        lanes = max(self.type.lanes, offset.type.lanes)
-        return self.emitter.emit(PTR.vector(lanes), f"getelementptr {element}, {self}, {offset}")
+        result = self.type if offset.type.lanes == 1 else PTR.vector(offset.type.lanes)
+        text = f"getelementptr {element.text}, {self.type.text} {self.text}, {offset.type.text} {offset.text}"
+        if offset.known is not None:
+            return self.emitter.emit(result, text)  # It is free as part of an access, and elsewhere takes a register.
+        return self.emitter.compute(result, text, self, offset)
 
     def splat(self, lanes: int) -> Value:
         """This scalar in each of `lanes` lanes. A value that has so many already is returned as it is."""
@@ -188,19 +251,22 @@ class Value:
         result = self.type.vector(lanes)
         if self.known is not None:
             return self.emitter.constant(self.known, result)
-        first = self.emitter.emit(result, f"insertelement {result} poison, {self}, i32 0")
-        return self.emitter.emit(result, f"shufflevector {first}, {result} poison, <{lanes} x i32> zeroinitializer")
+        first = self.emitter.compute(result, f"insertelement {result.text} poison, {self}, i32 0", self)
+        text = f"shufflevector {first}, {result.text} poison, <{lanes} x i32> zeroinitializer"
+        return self.emitter.compute(result, text, first)
 
     def lane(self, index: Operand) -> Value:
         if self.type.lanes == 1:
             return self
-        return self.emitter.emit(self.type.element, f"extractelement {self}, {self.emitter.value(index)}")
+        lane = self.emitter.value(index)
+        return self.emitter.compute(self.type.element, f"extractelement {self}, {lane}", self, lane)
 
     def with_lane(self, index: Operand, element: Operand) -> Value:
         scalar = self.emitter.value(element, self.type.element)
         if self.type.lanes == 1:
             return scalar
-        return self.emitter.emit(self.type, f"insertelement {self}, {scalar}, {self.emitter.value(index)}")
+        lane = self.emitter.value(index)
+        return self.emitter.compute(self.type, f"insertelement {self}, {scalar}, {lane}", self, scalar, lane)
 
     def bitcast(self, to: Type) -> Value:
         """The same bits as another type. Where the element widths agree, `to` may leave out the lanes."""
@@ -208,7 +274,7 @@ class Value:
             to = to.vector(self.type.lanes)
         if to.text == self.type.text:
             return self.cast(to)
-        return self.emitter.emit(to, f"bitcast {self} to {to}")
+        return self.emitter.compute(to, f"bitcast {self} to {to}", self)
 
     def cast(self, to: Type) -> Value:
         """Converts each lane as C would. A float beyond an integer type's range gives an undefined value."""
@@ -216,7 +282,7 @@ class Value:
         if self.known is not None and source.is_integer:
             return self.emitter.constant(self.known != 0 if to.bits == 1 else self.known, to)
         if to.text == source.text:
-            return Value(self.emitter, to, self.text)
+            return Value(self.emitter, to, self.text, None, self.depth)
         if to.bits == 1:
             return self != 0
         if "pointer" in (source.kind, to.kind):
@@ -229,7 +295,7 @@ class Value:
             instruction = "sitofp" if source.is_signed else "uitofp"
         else:
             instruction = "trunc" if to.bits < source.bits else "sext" if source.is_signed else "zext"
-        return self.emitter.emit(to, f"{instruction} {self} to {to}")
+        return self.emitter.compute(to, f"{instruction} {self} to {to}", self)
 
 
 Operand: TypeAlias = Value | Global | int | float

@@ -33,7 +33,7 @@ class KernelTable:
                 entry = tables.Kernel(code.symbol, image.binary, image.ptx.encode(), code.shared_bytes)
             else:
                 entry = tables.Kernel(code.symbol)
-                self.objects[image.binary] = None
+                self.objects.update(dict.fromkeys((image.binary, *image.callees)))
             self._numbers[kernel] = self.kernels.setdefault(entry, len(self.kernels))
         return self._numbers[kernel]
 

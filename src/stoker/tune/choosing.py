@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import math
+import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -29,6 +31,7 @@ _LEAST_TIMED_OPERATIONS = 1 << 18
 _LEAST_OPERATIONS_FOR_OTHER_SIZES = 1 << 24
 _TOO_HUNGRY = "it needs more workspace than the limit"
 _RUNNERS_UP = 2
+_USUAL_LEVEL = 3
 _WORTH_TRYING_FUSED = 1.5
 """Estimates err by less than this factor, so a fused kernel that they put further behind is not even compiled."""
 _MOST_TIMED_BYTES = 1 << 30
@@ -162,9 +165,13 @@ class Chooser:
             if point:
                 self._keep_those_sharing_weights(task)
             most = self.target.candidates_at_level[self.tuning.level] if task.is_timed else len(ranked)
+            error = self.target.estimate_error if task.is_timed and self.tuning.level <= _USUAL_LEVEL else math.inf
             for place, candidate in enumerate(list(task.candidates)):
                 if place and (candidate.cost == math.inf or (place >= most and candidate.name != SEPARATE)):
                     task.skip(candidate, SLOW_ESTIMATE)
+                elif place and candidate.cost > error * task.candidates[0].cost > 0 and candidate.name != SEPARATE:
+                    task.skip(candidate, SLOW_ESTIMATE)
+                    task.reserves.append(candidate)
         self.entered[run, point] = self.tasks[key]
         return self.tasks[key]
 
@@ -201,6 +208,8 @@ class Chooser:
 
     def settle(self, phase: str, entered: Iterable[TuningTask | None]) -> None:
         tasks = list({id(task): task for task in entered if task is not None}.values())
+        for task in tasks:
+            task.is_timed = task.is_timed and len(task.candidates + task.reserves) > 1
         keys = {id(task): task.cache_key(self.target) for task in tasks if task.is_timed}
         for task in tasks:
             known = self.tuning.cache.entries.get(keys[id(task)]) if task.is_timed else None
@@ -208,12 +217,16 @@ class Chooser:
                 task.candidates.sort(key=lambda candidate: candidate.name != known.tactic)
                 task.seconds = known.seconds
                 _log.debug("%s: %s is in the timing cache", task.name, known.tactic)
-            task.is_timed = task.is_timed and task.seconds is None and len(task.candidates) > 1
+            task.is_timed = task.is_timed and task.seconds is None
         self._drop_those_that_do_not_compile(tasks)
         if self.can_time is False:
             self._keep_runners_up([task for task in tasks if task.hints is self.program.hints])
         for task in self.tuning.progress.track(phase, [task for task in tasks if task.is_timed]):
             task.run(self.target)
+            if task.reserves and not task.candidates:
+                task.candidates, task.reserves = task.reserves, []
+                self._drop_those_that_do_not_compile([task])
+                task.run(self.target)
             if task.seconds is not None:
                 self.tuning.cache.entries[keys[id(task)]] = Timing(task.candidates[0].name, task.seconds)
 
@@ -246,8 +259,15 @@ class Chooser:
 
     def seconds(self, run: Run) -> float:
         task = self.entered.get((run, 0))
-        seconds = task.seconds if task and task.seconds is not None else self.winner(run, 0).cost
+        seconds = task.seconds if task and task.seconds is not None else self.winner(run, 0).cost * self._slowness
         return seconds if math.isfinite(seconds) else 0.0
+
+    @functools.cached_property
+    def _slowness(self) -> float:
+        """Times over their estimates, so that a layer that was not timed can be compared with those that were."""
+        timed = [(task.seconds, task.candidates[0].cost) for task in self.tasks.values() if task.seconds]
+        ratios = [seconds / cost for seconds, cost in timed if 0 < cost < math.inf]
+        return statistics.median(ratios) if ratios else 1.0
 
     def _best_runs(self, runs: Sequence[Run]) -> dict[Region, Run]:
         """The run that each region joins. Of those that overlap, the one that saves most is taken."""

@@ -8,9 +8,6 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
-import rich.console
-import rich.progress
-
 Item = TypeVar("Item")
 _SECONDS_BETWEEN_LINES = 10
 _log = logging.getLogger("stoker")
@@ -21,6 +18,9 @@ class Progress:
 
     def track(self, phase: str, items: Sequence[Item]) -> Iterator[Item]:
         if items and sys.stderr is not None and sys.stderr.isatty() and not _log.isEnabledFor(logging.DEBUG):
+            import rich.console  # It takes longer to import than a small model to build.
+            import rich.progress
+
             yield from rich.progress.track(
                 items, phase, console=rich.console.Console(stderr=True), transient=True, refresh_per_second=2
             )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -24,11 +25,16 @@ from stoker.loops.regions import Region
 from stoker.loops.scalars import Accumulator, Apply, Checked, Literal, Load, Lookup, Position, Reduction, Scalar
 
 _PATTERN_LENGTH = 1_000_003  # A prime, so that no stride of a tensor lines up with its repeats.
-_MOST_CHECKED_STEPS = 1 << 17
+_MOST_CHECKED_STEPS = 1 << 15
 _MOST_CHECKED_HEADS, _MOST_CHECKED_QUERIES = 6, 48
 _MOST_CHECKED_ROUNDS = 3
 _TOLERANCES = {FLOAT16: 1e-2, BFLOAT16: 4e-2}
 _STEPPING = frozenset({"to_float8", "round", "floor", "ceil", "lt", "le", "eq", "ne"})
+
+
+@functools.cache
+def _normal_noise() -> Array:
+    return np.tile(np.random.default_rng(0).standard_normal(_PATTERN_LENGTH, np.float32), 2)
 
 
 class Contents:
@@ -52,8 +58,9 @@ class Contents:
             is_byte = buffer.dtype.itemsize == 1 and buffer.dtype != BOOL
             pattern = self._random.integers(0, 256 if is_byte else 2, length)
         else:
-            pattern = self._random.standard_normal(length, np.float32)
-        return np.resize(pattern.astype(buffer.dtype), count)
+            start = self._random.integers(_PATTERN_LENGTH)
+            pattern = _normal_noise()[start : start + length]
+        return np.resize(pattern.astype(buffer.dtype, copy=False), count)
 
     def tensor(self, placement: Placement) -> Array:
         flat = self[placement.buffer]

@@ -74,6 +74,8 @@ class TuningTask:
     runners_up: list[str] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)
     """The reason for each candidate that has been dropped."""
+    reserves: list[Candidate] = field(default_factory=list)
+    """Those that cannot win, and are compiled only if all the others turn out wrong."""
     _launches: dict[str, Sequence[Launch]] = field(default_factory=dict)
 
     @property

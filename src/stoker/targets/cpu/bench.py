@@ -25,7 +25,9 @@ from stoker.runtime.elf import Library
 from stoker.runtime.pool import shared_pool
 from stoker.targets.cpu.pool import pool_object
 
-_LEAST_ROUNDS, _MOST_ROUNDS, _AGREEMENT = 6, 24, 1.03
+_LEAST_ROUNDS, _MOST_ROUNDS, _AGREEMENT = 3, 16, 1.03
+_DOUBT = 0.6
+"""A contender drops out once it lies further behind than this share, divided by the number of rounds."""
 _LARGE_WEIGHT_BYTES, _CACHE_BYTES = 2 << 20, 32 << 20
 _SECONDS_PER_TURN = 1e-3
 _PARALLEL = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 6)
@@ -55,27 +57,32 @@ class CpuBench(Bench):
         self._prepare(launches)()
 
     def time(self, contenders: Sequence[Sequence[Launch]]) -> list[float]:
-        runs = [self._with_cold_weights(launches) for launches in contenders]
+        room = _CACHE_BYTES // len(contenders) if len(contenders) > 1 else 0
+        runs = [self._with_cold_weights(launches, room) for launches in contenders]
         # Other processes only ever add time, so the best turn is the truest. It is trusted once others come close.
         turns: list[list[float]] = [[] for _ in runs]
-        for number in range(_MOST_ROUNDS):
-            for seconds, run in zip(turns, runs, strict=True):
+        racing = list(zip(turns, runs, strict=True))
+        for number in range(1, _MOST_ROUNDS + 1):
+            for seconds, run in racing:
                 bisect.insort(seconds, _least_seconds(run))
-            if number >= _LEAST_ROUNDS and all(seconds[2] <= _AGREEMENT * seconds[0] for seconds in turns):
-                break
+            if number >= _LEAST_ROUNDS:
+                reach = min(seconds[0] for seconds in turns) * (1 + _DOUBT / number)
+                racing = [(seconds, run) for seconds, run in racing if seconds[0] <= reach]
+                if len(racing) == 1 or all(seconds[2] <= _AGREEMENT * seconds[0] for seconds, _ in racing):
+                    break
         return [seconds[0] for seconds in turns]
 
     def close(self) -> None:
         self._memory.clear()
         self._kernels.clear()
 
-    def _with_cold_weights(self, launches: Sequence[Launch]) -> Callable[[], None]:
+    def _with_cold_weights(self, launches: Sequence[Launch], room: int) -> Callable[[], None]:
         """Large weights belong to models that no cache holds, so successive runs take copies of them in turn."""
         buffers = {argument for launch in launches for argument in launch.arguments if isinstance(argument, Buffer)}
         weights = [buffer for buffer in buffers if buffer.storage is Storage.WEIGHT]
         size = sum(self._number(weight.nbytes) for weight in weights)
         runs = [self._prepare(launches)]
-        for _ in range(_CACHE_BYTES // size if size >= _LARGE_WEIGHT_BYTES else 0):
+        for _ in range(room // size if size >= _LARGE_WEIGHT_BYTES else 0):
             copies: dict[Argument, Buffer] = {weight: replace(weight) for weight in weights}
             for weight in weights:
                 self.write(copies[weight], self._array(weight))
@@ -105,7 +112,7 @@ class CpuBench(Bench):
     def _address(self, kernel: Kernel) -> int:
         if kernel not in self._kernels:
             compiled = self._compile([kernel])
-            library = Library([image.binary for image in compiled.images])
+            library = Library([each for image in compiled.images for each in (image.binary, *image.callees)])
             self._kernels[kernel] = library, library.address(compiled.kernels[kernel].symbol)
         return self._kernels[kernel][1]
 

@@ -21,13 +21,13 @@ from stoker.targets.cpu.schedule import Loop, Schedule, direct_parts, is_costly,
 from stoker.targets.cpu.scope import Scope, roots_of
 
 
-def render_nest(nest: Nest, machine: Machine, hints: Mapping[Symbol, int]) -> list[Launch]:
+def render_nest(nest: Nest, machine: Machine, hints: Mapping[Symbol, int], *, runs_once: bool = False) -> list[Launch]:
     """The nest's launch, or none if it is known to be empty."""
     points = count_of(nest.rows + nest.columns)
     if points == 0:
         return []
     nest, kept_terms = _keep_costly_terms(recut(nest))
-    plan = schedule(nest, machine, hints)
+    plan = schedule(nest, machine, hints, runs_once=runs_once)
     writer = KernelWriter(machine, "nest")
     written = {item.buffer for item in nest.stores if nest.ordered}
     body = _Body(roots_of(nest.stores), lambda scope, _: scope.store(nest.stores), plan.repeatable, written)

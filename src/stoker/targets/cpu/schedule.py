@@ -22,6 +22,8 @@ from stoker.targets.cpu.scope import inputs_of, roots_of
 _CYCLES_PER_TASK = 8000
 # Optimising less work than this takes several milliseconds, and saves less than a launch costs.
 _TINY_CYCLES = 400
+# Or, for what runs only once, less than it takes.
+_TINY_CYCLES_ONCE = 400_000
 _ACCUMULATORS = 4
 _LIGHT_BODY_CYCLES = 12
 _CACHE_LINE_LANES = 16
@@ -59,8 +61,8 @@ class Schedule:
     is_tiny: bool
 
 
-def schedule(nest: Nest, machine: Machine, hints: Mapping[Symbol, int]) -> Schedule:
-    return _Scheduler(nest, machine, hints).schedule()
+def schedule(nest: Nest, machine: Machine, hints: Mapping[Symbol, int], *, runs_once: bool = False) -> Schedule:
+    return _Scheduler(nest, machine, hints, _TINY_CYCLES_ONCE if runs_once else _TINY_CYCLES).schedule()
 
 
 def direct_parts(roots: Sequence[Scalar]) -> Iterator[Scalar]:
@@ -91,7 +93,7 @@ def _division_count(size: Size, axis: Symbol) -> int:
 
 
 class _Scheduler:
-    def __init__(self, nest: Nest, machine: Machine, hints: Mapping[Symbol, int]) -> None:
+    def __init__(self, nest: Nest, machine: Machine, hints: Mapping[Symbol, int], tiny_cycles: int) -> None:
         self._nest = nest
         self._hints = hints
         self._lanes = machine.lanes
@@ -100,7 +102,7 @@ class _Scheduler:
         self._body: list[Scalar | Store] = [*direct_parts(roots_of(nest.stores)), *nest.stores]
         self._rereads = rereads(nest)
         self._inner: dict[Reduction, Symbol | None] = dict.fromkeys(self._reductions)
-        self._is_tiny = sizes.at_most(count_of(nest.rows) * self._cycles_per_row(None), _TINY_CYCLES)
+        self._is_tiny = sizes.at_most(count_of(nest.rows) * self._cycles_per_row(None), tiny_cycles)
         if not self._is_tiny:
             self._inner = {reduction: self._best_inner_axis(reduction) for reduction in self._reductions}
 

@@ -28,6 +28,7 @@ class CpuTarget(Target):
     """Builds for `machine`. `threads` is the number that kernels are tuned for; they are right for any."""
 
     device = "cpu"
+    estimate_error = 1.6
 
     def __init__(self, machine: Machine, threads: int = 1) -> None:
         self.machine = machine
@@ -41,6 +42,9 @@ class CpuTarget(Target):
 
     def nest(self, nest: Nest, hints: Mapping[Symbol, int]) -> Sequence[Launch]:
         return render_nest(nest, self.machine, hints)
+
+    def nest_at_load(self, nest: Nest, hints: Mapping[Symbol, int]) -> Sequence[Launch]:
+        return render_nest(nest, self.machine, hints, runs_once=True)
 
     def candidates(self, region: Region, hints: Mapping[Symbol, int]) -> Iterator[Candidate]:
         if isinstance(region.anchor, Sort | Suppress):
@@ -83,4 +87,5 @@ class CpuTarget(Target):
 
 @lru_cache(maxsize=4096)
 def _compile(kernel: CpuKernel, machine: Machine) -> Image:
-    return Image(compile_object(kernel.text, machine, quick=kernel.quick))
+    callees = tuple(_compile(callee, machine).binary for callee in kernel.callees)
+    return Image(compile_object(kernel.text, machine, quick=kernel.quick), callees=callees)

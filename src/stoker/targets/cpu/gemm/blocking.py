@@ -22,7 +22,7 @@ _LEAST_K_BLOCKS = 3
 _CARRIED_BYTES = 48 << 10
 """The sums that wait on the stack for the next block of K."""
 _TASKS_PER_THREAD = 4
-_GEMV_ROWS, _FEW_PASSES = 3, 2
+_GEMV_ROWS = 3
 _SMALLEST_GEMV_BYTES, _ALWAYS_GEMV_BYTES = 32 << 10, 1 << 20
 
 
@@ -45,7 +45,7 @@ def gemm_launches(
 def _has_k_blocks(gemm: PackedGemm, setting: Setting) -> bool:
     """Whether a panel would leave the cache before its rows have passed."""
     is_deep = sizes.at_most(_LEAST_K_BLOCKS * K_BLOCK_BYTES, gemm.panel_bytes)
-    return is_deep and not gemm.taps and not gemm.tile.paired and setting.hint(gemm.tiles) > _FEW_PASSES
+    return is_deep and not gemm.taps and not gemm.tile.paired and setting.hint(gemm.tiles) > microkernel.FEW_PASSES
 
 
 def _block_tiles(gemm: PackedGemm, batches: Size, setting: Setting, streams: bool) -> int:
@@ -83,7 +83,7 @@ def _tiled_launch(
             multiply_in_blocks(scope, gemm, span, scope.size(panel.size), block_tiles)
         elif streams:
             # Few rows wait on memory, so where there may be few, enough is prefetched for them.
-            fewest = max(int(sizes.bounds(gemm.tiles)[0]), _FEW_PASSES)
+            fewest = max(int(sizes.bounds(gemm.tiles)[0]), microkernel.FEW_PASSES)
             first, passes = scope.size(panel.size), min(block_tiles, setting.hint(gemm.tiles), fewest)
             multiply(scope, gemm, span, (first, first + 1), microkernel.prefetch_lines(tile, passes))
         else:

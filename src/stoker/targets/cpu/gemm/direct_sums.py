@@ -18,7 +18,7 @@ from stoker.ir.sizes import Size
 from stoker.loops import scalars
 from stoker.loops.buffers import whole
 from stoker.loops.regions import Region
-from stoker.native import BOOL, F32, Function, Value
+from stoker.native import F32, Function, Value
 from stoker.targets.cpu.epilogue import first_lanes
 from stoker.targets.cpu.scope import Scope
 
@@ -28,7 +28,7 @@ _BUSY_VECTORS = 4
 @contextlib.contextmanager
 def when_any(f: Function, doubts: Value) -> Iterator[None]:
     """A branch that is seldom taken, and so is kept out of the usual path's registers."""
-    with f.when(f.call("llvm.expect.i1", f.reduce("or", doubts), False, returns=BOOL)):
+    with f.when(f.reduce("or", doubts), is_rare=True):
         yield
 
 

@@ -51,6 +51,8 @@ _FEWEST_TERMS, _FEWEST_COLUMNS, _FEWEST_ROWS, _FEWEST_PRODUCTS = 64, 64, 16, 1 <
 _BLOCK_BYTES = 24 << 10
 _AVX512_SHAPES = ((8, 3), (7, 3), (12, 2), (10, 2))
 _OVERHEAD_ROWS = 0.5
+_PENALTY_IN_SHARED_PIPES = 1.7
+"""Measured on Skylake, as the median over ResNet-50's layers. It won none of them."""
 _LEAST_SHARE = 2.0**-13
 """Of the extra terms, for a result to be right to a few thousandths. By chance, few in 10,000 are less."""
 _LARGEST_ROW_SCALE = 2.0**24
@@ -289,7 +291,8 @@ def paired_candidates(name: str, terms: Terms, right: Panels, tile: Tile, stage:
     pairing = _Pairing(terms, tile, columns, depth, weights, setting)
     rows = setting.hint(terms.rows)
     # Only some processors gain, so the estimate leaves it to a measurement to prefer this.
-    cost = 1.2 * setting.seconds(dataclasses.replace(tile, paired=0).cycles(rows, columns, depth))
+    penalty = _PENALTY_IN_SHARED_PIPES if setting.machine.adds_in_multipliers else 1.2
+    cost = penalty * setting.seconds(dataclasses.replace(tile, paired=0).cycles(rows, columns, depth))
     is_resident = columns * depth * FLOAT32.itemsize <= 2 * RESIDENT_BYTES
     by_rows = is_resident and rows >= tile.rows * 4 * setting.threads
     memory, launches = (_by_rows if by_rows else _by_columns)(name, pairing)

@@ -126,16 +126,26 @@ class TileWriter:
             height = self._short + (number < self._taller).cast(self._short.type)
         self._prefetch_for_epilogue(first, column)
         for rows, least in _by_height(f, height, heights, isinstance(gemm.m, int) and not tile.paired):
-            sums = microkernel.accumulate(
-                f, tile, self._starts(first, height, rows, least), [words], self._depth, prefetch
-            )
-            if rows == heights[0] and self._is_short:
-                remaining = self._scope.at({}).size(gemm.n) - column
-                with f.when((height == rows) & (remaining >= tile.width)):
-                    for at, line in enumerate(sums):
-                        for vector, total in enumerate(line):
-                            self._finish(first + at, column, vector * tile.lanes, total)
-                    f.continue_()
+            starts = self._starts(first, height, rows, least)
+            if rows != heights[0] or not self._is_short:
+                microkernel.accumulate_aside(
+                    self._scope.writer,
+                    tile,
+                    starts,
+                    [words],
+                    self._depth,
+                    prefetch,
+                    self._sums,
+                    is_usual=rows in heights[:2],
+                )
+                continue
+            sums = microkernel.accumulate(f, tile, starts, [words], self._depth, prefetch)
+            remaining = self._scope.at({}).size(gemm.n) - column
+            with f.when((height == rows) & (remaining >= tile.width)):
+                for at, line in enumerate(sums):
+                    for vector, total in enumerate(line):
+                        self._finish(first + at, column, vector * tile.lanes, total)
+                f.continue_()
             self._set_aside(sums)
         self._finish_from_memory(self._sums, first, height, column)
 
@@ -149,9 +159,19 @@ class TileWriter:
         panel, depth = words + terms[0] * tile.step_bytes, microkernel.Depth(terms[1] - terms[0])
         with f.when(terms[1] == self._depth.words):
             self._prefetch_for_epilogue(first, column)
-        for rows, least in _by_height(f, height, tile.heights(gemm.m), isinstance(gemm.m, int)):
+        for rows, least in _by_height(f, height, heights := tile.heights(gemm.m), isinstance(gemm.m, int)):
             starts = [start + terms[0] * WORD for start in self._starts(first, height, rows, least)]
-            self._set_aside(microkernel.accumulate(f, tile, starts, [panel], depth, prefetch, sums), sums)
+            microkernel.accumulate_aside(
+                self._scope.writer,
+                tile,
+                starts,
+                [panel],
+                depth,
+                prefetch,
+                sums,
+                is_usual=rows in heights[:2],
+                adds=True,
+            )
         with f.when(terms[1] == self._depth.words):
             self._finish_from_memory(sums, first, height, column)
 
@@ -163,7 +183,7 @@ class TileWriter:
         panels = [right + number * scope.size(gemm.panel_bytes) for number in numbers]
         with f.loop(0, scope.size(gemm.m)) as row:
             start = self._start(f.value(0)) + row * microkernel.PAIRED_RUN * WORD if tile.paired else self._start(row)
-            self._set_aside(microkernel.accumulate(f, tile, [start], panels, self._depth))
+            microkernel.accumulate_aside(scope.writer, tile, [start], panels, self._depth, None, self._sums)
             with f.loop(0, f.minimum(count - first_panel, tile.gemv_panels)) as at:
                 sums = self._sums + at * tile.step_bytes
                 self._finish_from_memory(sums, row, f.value(1), (first_panel + at) * tile.width)
@@ -186,9 +206,8 @@ class TileWriter:
                 for line in range(0, tile.width * item, CACHE_LINE):
                     scope.f.prefetch(start + scope.size(at * stride * item + line))
 
-    def _set_aside(self, sums: Sequence[Sequence[Value]], place: Value | None = None) -> None:
-        for at, total in enumerate(total for line in sums for total in line):
-            self._scope.f.store(total, (self._sums if place is None else place).at(at, total.type))
+    def _set_aside(self, sums: Sequence[Sequence[Value]]) -> None:
+        microkernel.set_aside(self._scope.f, sums, self._sums)
 
     @property
     def _is_short(self) -> bool:

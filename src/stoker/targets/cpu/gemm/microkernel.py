@@ -7,19 +7,27 @@ results depend neither on the number of threads nor on the other rows.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from stoker.ir import sizes
 from stoker.ir.sizes import Size
-from stoker.native import PTR, Function, Machine, Value, Variable
+from stoker.native import I64, PTR, Function, Machine, Module, Value, Variable
 from stoker.targets.cpu.gemm import inner_product_steps
 from stoker.targets.cpu.gemm.arithmetic import WORD, Arithmetic
+from stoker.targets.cpu.kernel import PLACEHOLDER, CpuKernel, KernelWriter, exported
 from stoker.targets.cpu.setting import CACHE_LINE
+
+Item = TypeVar("Item")
 
 PAIRED_RUN = 8
 """A paired tile's rows are interleaved in runs of so many words, so that they are read as one stream."""
+
+FEW_PASSES = 2
+"""Over a panel. With so few, a GEMM waits on memory."""
 
 _BUSY_SUMS = 8  # Two multipliers with a latency of four cycles.
 _MOST_ROWS = 12  # Each row takes a general register, and x86-64 has 15.
@@ -102,7 +110,7 @@ class Depth:
     """The terms of a sum: a run of `words`, at each of a window's `taps`, which are a count and a stride in bytes."""
 
     words: Value
-    taps: Sequence[tuple[int, Value]] = ()
+    taps: Sequence[tuple[Value | int, Value]] = ()
 
 
 @dataclass(frozen=True)
@@ -146,25 +154,27 @@ def accumulate(
     cursors = [f.variable(panel) for panel in panels]
     add_pairs = inner_product_steps.add_from_memory if tile.has_avx512 else inner_product_steps.add_in_registers
 
-    def add_terms(starts: Sequence[Value], panel: Value, steps: range, lines: list[list[Variable]]) -> None:
+    def add_terms(starts: Sequence[Value], panel: Value, steps: range, lines: list[list[Value]]) -> None:
         right = [[f.load(vector, panel.at(step * tile.vectors + at, vector)) for step in steps] for at in columns]
-        for row, line in zip(starts, lines, strict=True):
-            words, totals = [row + step * WORD for step in steps], [total.value for total in line]
+        for row, totals in zip(starts, lines, strict=True):
+            words = [row + step * WORD for step in steps]
             if tile.paired:
-                totals = add_pairs(f, totals, words, right, tile.paired)
+                totals[:] = add_pairs(f, totals, words, right, tile.paired)
             else:
                 left = f.load(word, *words).splat(tile.lanes)
-                totals = [multiply(f, total, left, *part) for total, part in zip(totals, right, strict=True)]
-            for variable, total in zip(line, totals, strict=True):
-                variable.value = total
+                totals[:] = [multiply(f, total, left, *part) for total, part in zip(totals, right, strict=True)]
 
     def take(offset: Value, count: int) -> None:
         starts = [row + offset * (tile.rows if tile.paired else 1) for row in rows]
+        totals = [[[each.value for each in line] for line in lines] for lines in sums]
+        places = [cursor.value for cursor in cursors]
         for first in range(0, count, together):
-            for cursor, lines in zip(cursors, sums, strict=True):
-                add_terms(starts, cursor.value, range(first, first + together), lines)
-        for cursor in cursors:
-            cursor.value += count * tile.step_bytes
+            for panel, lines in zip(places, totals, strict=True):
+                add_terms(starts, panel, range(first, first + together), lines)
+        for variable, total in zip(_flat(sums), _flat(totals), strict=True):
+            variable.value = total
+        for cursor, panel in zip(cursors, places, strict=True):
+            cursor.value = panel + count * tile.step_bytes
 
     def run(offset: Value) -> None:
         unrolled = depth.words & -tile.unroll
@@ -175,13 +185,15 @@ def accumulate(
                         f.prefetch(prefetch.address.value + line * CACHE_LINE, locality=2)
                     prefetch.address.value += prefetch.pace
                 take(offset + position, tile.unroll)
+        if tile.paired:
+            return  # Its rows are whole runs.
         if depth.words.known is None:
             with f.loop(unrolled, depth.words) as position:
                 take(offset + position * WORD, 1)
         elif rest := int(depth.words.known) % tile.unroll:
             take(offset + unrolled * WORD, rest)
 
-    def visit(offset: Value, taps: Sequence[tuple[int, Value]]) -> None:
+    def visit(offset: Value, taps: Sequence[tuple[Value | int, Value]]) -> None:
         if not taps:
             run(offset)
             return
@@ -191,3 +203,58 @@ def accumulate(
 
     visit(f.value(0), depth.taps)
     return [[total.value for total in line] for lines in sums for line in lines]
+
+
+def _flat(panels: Sequence[Sequence[Sequence[Item]]]) -> list[Item]:
+    return [item for lines in panels for line in lines for item in line]
+
+
+def set_aside(f: Function, sums: Sequence[Sequence[Value]], target: Value) -> None:
+    for at, total in enumerate(_flat([sums])):
+        f.store(total, target.at(at, total.type))
+
+
+def accumulate_aside(
+    writer: KernelWriter,
+    tile: Tile,
+    rows: Sequence[Value],
+    panels: Sequence[Value],
+    depth: Depth,
+    prefetch: Prefetch | None,
+    target: Value,
+    *,
+    is_usual: bool = True,
+    adds: bool = False,
+) -> None:
+    """As `accumulate` and `set_aside`, by a call of a function that all layers share. Compiling it is most of the work
+    of compiling a GEMM, and the call takes a few cycles of a tile's thousands. One that `adds` starts from `target`.
+    """
+    taps = depth.taps or [(1, writer.f.value(0))]
+    lines = prefetch.lines if prefetch else 0
+    if not is_usual:
+        lines = prefetch_lines(tile, FEW_PASSES)  # One version serves the heights that only odd sizes take.
+    callee = _shared_microkernel(tile, len(rows), len(panels), len(taps), lines, adds)
+    fetched = (prefetch.address.value, prefetch.pace) if prefetch else (target, 0)
+    numbers = depth.words, *(number for tap in taps for number in tap)
+    reached = writer.call(callee, *fetched, *rows, *panels, target, *numbers, returns=PTR)
+    if prefetch:
+        prefetch.address.value = reached
+
+
+@functools.cache
+def _shared_microkernel(tile: Tile, height: int, streams: int, levels: int, lines: int, adds: bool) -> CpuKernel:
+    """It returns the address that prefetching has reached."""
+    module, pointers = Module(), height + streams + 1
+    f = module.function(PLACEHOLDER.name, [PTR, I64, *[PTR] * pointers, *[I64] * (1 + 2 * levels)], PTR)
+    address, pace, *rest = f.parameters
+    (*starts, target), (words, *taps) = rest[:pointers], rest[pointers:]
+    if tile.paired:
+        starts[:height] = [starts[0] + at * PAIRED_RUN * WORD for at in range(height)]
+    depth = Depth(words, list(zip(taps[::2], taps[1::2], strict=True)))
+    prefetch = Prefetch(f.variable(address), pace, lines)
+    so_far = target if adds else None
+    set_aside(
+        f, accumulate(f, tile, starts[:height], starts[height:], depth, prefetch if lines else None, so_far), target
+    )
+    f.return_(prefetch.address.value)
+    return exported(module, f"microkernel_{height}x{tile.width}")

@@ -9,7 +9,9 @@ import functools
 from stoker.loops.kernels import Image
 from stoker.runtime import Engine, cuda
 from stoker.targets.cuda import target
+from stoker.targets.cuda.kernel import LlvmKernel
 from stoker.targets.cuda.toolchain.compile import Binary, compile_kernels
+from tests.support import simt
 from tests.support.fake_cuda import FakeCuda
 
 _KERNELS = {}
@@ -22,6 +24,8 @@ class EmulatedGpu(FakeCuda):
     def __init__(self, sm=90, multiprocessors=2):
         self.multiprocessors = multiprocessors
         self.launched = []
+        self.bank_conflicts = None
+        """Set it to a dictionary to have them counted, in the kernels that are written in LLVM IR."""
         super().__init__(self._run, _parameter_count, sm)
 
     def cuDeviceGetAttribute(self, where, number, device):
@@ -43,7 +47,11 @@ class EmulatedGpu(FakeCuda):
             arguments.append(value)
             slot += 1 + 2 * rank
         blocks = [(start, block) for start, (kind, block) in list(self.live.items()) if kind in ("memory", "pinned")]
-        interpret(kernel, arguments, launch.grid, [(start, start + len(block) - 256) for start, block in blocks])
+        allowed = [(start, start + len(block) - 256) for start, block in blocks]
+        if isinstance(kernel, LlvmKernel):
+            simt.run(kernel, arguments, launch.grid[0], allowed, self.bank_conflicts)
+        else:
+            interpret(kernel, arguments, launch.grid, allowed)
 
 
 def _descriptor_rank(parameter):

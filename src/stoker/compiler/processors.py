@@ -83,7 +83,10 @@ def _named(name: str, names: Sequence[str], options: BuildOptions) -> Iterator[P
         host = CpuTarget(MACHINES[board.cpu], options.threads or board.cores)
         if options.device != "cpu":
             own = replace(
-                GPUS[board.gpu], multiprocessors=board.multiprocessors, bytes_per_second=board.bytes_per_second
+                GPUS[board.gpu],
+                multiprocessors=board.multiprocessors,
+                hertz=board.hertz,
+                bytes_per_second=board.bytes_per_second,
             )
             yield Processor(_gpu_target(own, None, options), host, name)
         if options.device != "cuda":

@@ -108,6 +108,8 @@ class Candidate:
     """Error allowed beyond that of the operands' type, as a share of the result's range."""
     is_fallback: bool = False
     """It was not made for this anchor or these sizes, and is there so that the layer can always run."""
+    cost_with: Callable[[int], float] | None = None
+    """On a GPU: the estimate, given the registers that a thread turned out to need."""
 
 
 @dataclass(frozen=True)
@@ -224,6 +226,10 @@ class Target(abc.ABC):
 
         One that the processor cannot hold, for its shared memory say, is left out of the result.
         """
+
+    def revised_cost(self, candidate: Candidate, launches: Sequence[Launch]) -> float:
+        """The candidate's estimate, in the light of what compiling its launches has shown."""
+        return candidate.cost
 
     @abc.abstractmethod
     def listings(self, stems: Mapping[Kernel, Path]) -> Mapping[Kernel, Mapping[str, str]]:

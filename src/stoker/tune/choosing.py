@@ -32,6 +32,8 @@ _LEAST_OPERATIONS_FOR_OTHER_SIZES = 1 << 24
 _TOO_HUNGRY = "it needs more workspace than the limit"
 _RUNNERS_UP = 2
 _USUAL_LEVEL = 3
+_MOST_REVISIONS = 8
+_WORTH_REVISING = 1.05
 _WORTH_TRYING_FUSED = 1.5
 """Estimates err by less than this factor, so a fused kernel that they put further behind is not even compiled."""
 _MOST_TIMED_BYTES = 1 << 30
@@ -220,6 +222,7 @@ class Chooser:
             task.is_timed = task.is_timed and task.seconds is None
         self._drop_those_that_do_not_compile(tasks)
         if self.can_time is False:
+            self._revise_estimates(tasks)
             self._keep_runners_up([task for task in tasks if task.hints is self.program.hints])
         for task in self.tuning.progress.track(phase, [task for task in tasks if task.is_timed]):
             task.run(self.target)
@@ -229,6 +232,17 @@ class Chooser:
                 task.run(self.target)
             if task.seconds is not None:
                 self.tuning.cache.entries[keys[id(task)]] = Timing(task.candidates[0].name, task.seconds)
+
+    def _revise_estimates(self, tasks: Sequence[TuningTask]) -> None:
+        """Where nothing can be timed, the compiler is the only witness: of spills, and of how many blocks fit."""
+        for _ in range(_MOST_REVISIONS):
+            favourites = [(task, task.candidates[0]) for task in tasks if len(task.candidates) > 1]
+            for task, favourite in favourites:
+                cost = self.target.revised_cost(favourite, task.launches(favourite))
+                task.revised[favourite.name] = cost if cost > _WORTH_REVISING * favourite.cost else favourite.cost
+                task.sort_by_estimates()
+            tasks = [task for task, favourite in favourites if task.candidates[0].name not in task.revised]
+            self._drop_those_that_do_not_compile(tasks)
 
     def _keep_runners_up(self, tasks: Sequence[TuningTask]) -> None:
         large = [

@@ -76,6 +76,8 @@ class TuningTask:
     """The reason for each candidate that has been dropped."""
     reserves: list[Candidate] = field(default_factory=list)
     """Those that cannot win, and are compiled only if all the others turn out wrong."""
+    revised: dict[str, float] = field(default_factory=dict)
+    """Estimates that were made again after compiling, by the candidate's name."""
     _launches: dict[str, Sequence[Launch]] = field(default_factory=dict)
 
     @property
@@ -98,6 +100,9 @@ class TuningTask:
         weights = weights_of(self.launches(self.candidates[0])).keys() if self.candidates else {}.keys()
         sharing = (each for each in self.candidates[1:] if weights_of(self.launches(each)).keys() <= weights)
         return list(itertools.islice(sharing, most))
+
+    def sort_by_estimates(self) -> None:
+        self.candidates.sort(key=lambda candidate: self.revised.get(candidate.name, candidate.cost))
 
     def skip(self, candidate: Candidate, reason: str) -> None:
         _log.debug("%s: skipped %s: %s", self.name, candidate.name, reason)

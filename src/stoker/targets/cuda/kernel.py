@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from stoker.loops.kernels import Kernel
 
@@ -42,4 +42,26 @@ class TritonKernel(Kernel):
 
     @functools.cached_property
     def symbol(self) -> str:  # type: ignore[override]
-        return f"{self.kind}_{hashlib.sha256(repr(self).encode()).hexdigest()[:16]}"
+        return _symbol(self)
+
+
+@dataclass(frozen=True)
+class LlvmKernel(Kernel):
+    """A module of LLVM IR for one thread, as `simt.thread` writes it."""
+
+    kind: str
+    source: str
+    parameters: tuple[Parameter, ...]
+    warps: int
+    shared_bytes: int
+
+    @functools.cached_property
+    def symbol(self) -> str:  # type: ignore[override]
+        return _symbol(self)
+
+
+GpuKernel: TypeAlias = TritonKernel | LlvmKernel
+
+
+def _symbol(kernel: GpuKernel) -> str:
+    return f"{kernel.kind}_{hashlib.sha256(repr(kernel).encode()).hexdigest()[:16]}"

@@ -22,7 +22,7 @@ from stoker.targets.cuda.bench import CudaBench
 from stoker.targets.cuda.fetching import fetching_launch
 from stoker.targets.cuda.gemm.cublaslt import library_candidate
 from stoker.targets.cuda.gpus import GpuModel
-from stoker.targets.cuda.kernel import TritonKernel
+from stoker.targets.cuda.kernel import GpuKernel, TritonKernel
 from stoker.targets.cuda.nests import nest_candidates, render_nest
 from stoker.targets.cuda.poisoning import poison_launch
 from stoker.targets.cuda.recurrence.search import recurrence_candidates
@@ -33,6 +33,8 @@ from stoker.targets.cuda.toolchain.ptx import SCRATCH_POINTERS
 
 _PLAIN_OPERATIONS = 2 * 128
 _RESULTS_OF_A_TILE = 128 * 128
+_SPILLING = 4
+"""A kernel that spills registers is taken to be so much slower, which leaves it only where nothing else comes near."""
 
 
 class CudaTarget(Target):
@@ -100,7 +102,7 @@ class CudaTarget(Target):
         return [poison_launch(outputs, self.model)]
 
     def compile(self, kernels: Sequence[Kernel]) -> Compiled:
-        wanted = [kernel for kernel in dict.fromkeys(kernels) if isinstance(kernel, TritonKernel)]
+        wanted = [kernel for kernel in dict.fromkeys(kernels) if isinstance(kernel, GpuKernel)]
         if new := [kernel for kernel in wanted if kernel not in self._binaries]:
             self._binaries.update(zip(new, compile_kernels(new, self.model), strict=True))
         if any(kernel in self._last_resorts and not self._binaries[kernel] for kernel in wanted):
@@ -111,21 +113,37 @@ class CudaTarget(Target):
         usable = [(kernel, binary) for kernel in wanted if (binary := self._binaries[kernel])]
         pdl = self.model.has_pdl
         codes: dict[Kernel, KernelCode] = {
-            kernel: KernelCode(number, kernel.symbol, binary.threads, binary.shared_bytes, SCRATCH_POINTERS, pdl)
+            kernel: KernelCode(
+                number,
+                kernel.symbol,
+                binary.threads,
+                binary.shared_bytes,
+                SCRATCH_POINTERS * isinstance(kernel, TritonKernel),
+                pdl,
+            )
             for number, (kernel, binary) in enumerate(usable)
         }
         if LIBRARY in kernels:
             codes[LIBRARY] = KernelCode(0, abi.LIBRARY)
         return Compiled(tuple(binary.image for _, binary in usable), codes)
 
+    def revised_cost(self, candidate: Candidate, launches: Sequence[Launch]) -> float:
+        binaries = [binary for launch in launches if (binary := self._binaries.get(launch.kernel))]
+        registers = max((binary.registers for binary in binaries), default=0)
+        cost = candidate.cost_with(registers) if candidate.cost_with and registers else candidate.cost
+        return cost * (_SPILLING if any(binary.spills for binary in binaries) else 1)
+
     def listings(self, stems: Mapping[Kernel, Path]) -> Mapping[Kernel, Mapping[str, str]]:
-        kernels = [kernel for kernel in stems if isinstance(kernel, TritonKernel)]
+        kernels = [kernel for kernel in stems if isinstance(kernel, GpuKernel)]
         # The drivers that compile PTX themselves are too old for the line information of inlined functions.
         if self.model.ptx_version is None:
             files = [f"{stems[kernel]}.py" for kernel in kernels]
             self._binaries.update(zip(kernels, compile_kernels(kernels, self.model, files), strict=True))
         images = zip(kernels, self.compile(kernels).images, strict=True)
-        return {kernel: {".py": kernel.source, ".ptx": image.ptx} for kernel, image in images}
+        return {
+            kernel: {".py" if isinstance(kernel, TritonKernel) else ".ll": kernel.source, ".ptx": image.ptx}
+            for kernel, image in images
+        }
 
     def bench(self, sizes: Mapping[Symbol, int]) -> Bench | None:
         return None if self.gpu is None else CudaBench(self.compile, self.gpu, sizes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
@@ -20,6 +21,9 @@ from stoker.targets.cuda.gemm.search import any_size, gemm_candidates
 from stoker.targets.cuda.gemm.separable import fused_gemm
 from stoker.targets.cuda.nests import nest_candidates
 from stoker.targets.cuda.setting import Setting
+from stoker.targets.cuda.simt import search as simt
+from stoker.targets.cuda.simt.multipliers import Multiplier, multiplier_for
+from stoker.targets.cuda.simt.rewriting import packing_for
 
 ANCHORS = (MatMul, Conv, Attention)
 
@@ -42,20 +46,33 @@ def _tolerating(arithmetic: Arithmetic | None, found: Iterable[Candidate]) -> It
     return (replace(each, tolerance=each.tolerance + arithmetic.tolerance) if arithmetic else each for each in found)
 
 
+def _multiplier(arithmetic: Arithmetic | None, setting: Setting) -> Multiplier | None:
+    """For a GPU on which Triton's main loops would leave most of the chip idle."""
+    return multiplier_for(arithmetic.left, arithmetic.right, setting.gpu) if arithmetic else None
+
+
 def _candidates(region: Region, arithmetic: Arithmetic | None, setting: Setting) -> Iterator[Candidate]:
+    multiplier = _multiplier(arithmetic, setting)
     if arithmetic and is_depthwise(region):
         yield from depthwise_candidates(region, setting)
     elif arithmetic and (contraction := contraction_of(region)):
         yield from _contraction_candidates(contraction, arithmetic, setting)
-        yield any_size(gemm_of(contraction, arithmetic), setting)
+        if not multiplier:
+            yield any_size(gemm_of(contraction, arithmetic), setting)
     elif arithmetic and region.scores and len({x.dtype for x in region.operands}) == 1:
-        yield from attention_candidates(region, region.scores, arithmetic, setting)
+        own = simt.attention_candidates(region, region.scores, multiplier, setting) if multiplier else []
+        yield from own
+        others = attention_candidates(region, region.scores, arithmetic, setting)
+        yield from (each for each in others if not own or each.cost == math.inf)
     else:
         plain = nest_candidates(region.nests, setting.hints, setting.gpu)
         yield from (replace(each, is_fallback=True) for each in plain)
 
 
 def _contraction_candidates(contraction: Contraction, arithmetic: Arithmetic, setting: Setting) -> Iterator[Candidate]:
+    if multiplier := _multiplier(arithmetic, setting):
+        yield from simt.contraction_candidates(contraction, multiplier, setting)
+        return
     for gemm in (gemm_of(contraction, arithmetic), *first_layer_gemms(contraction, arithmetic)):
         yield from gemm_candidates(gemm, setting)
 
@@ -69,7 +86,11 @@ def plain_gemm(region: Region, setting: Setting) -> Gemm | None:
 def joint_candidates(regions: Sequence[Region], setting: Setting) -> Iterator[Candidate]:
     if not (arithmetic := _arithmetic(regions[-1], setting)):
         return
-    if gemm := fused_gemm(regions, arithmetic.unsplit()):
+    multiplier = _multiplier(arithmetic, setting)
+    if gemm := fused_gemm(regions, packing_for(multiplier) if multiplier else arithmetic.unsplit()):
+        if multiplier:
+            yield from () if gemm.expansion else simt.gemm_candidates(gemm, multiplier, setting)
+            return
         yield from _tolerating(arithmetic, gemm_candidates(gemm, setting))
     elif len(regions) == 2 and not is_depthwise(regions[1]) and (contraction := with_prologue(*regions)):
         yield from _tolerating(arithmetic, _contraction_candidates(contraction, arithmetic, setting))

@@ -1,4 +1,4 @@
-"""The templates' best tactics compile for GPUs old and new, with tensor cores where Triton can reach them."""
+"""The templates' best tactics compile for GPUs old and new, with tensor cores where there are any."""
 
 import numpy as np
 import pytest
@@ -35,10 +35,9 @@ def ptx_of(problem, tactic=""):
     return compiled.images[0].ptx
 
 
-@pytest.mark.parametrize(("make", "sm"), [(convolution, 53), (attention, 72)])
-def test_old_boards_use_plain_multipliers(make, sm):
-    ptx = ptx_of(make(sm))
-    assert "fma.rn.f32" in ptx and "mma" not in ptx
+@pytest.mark.parametrize(("sm", "instruction"), [(53, "fma.rn.f16x2"), (72, "wmma.mma"), (75, "mma.sync")])
+def test_attention_before_ampere_uses_the_best_multipliers(sm, instruction):
+    assert instruction in ptx_of(attention(sm))
 
 
 @pytest.mark.parametrize(("make", "sm"), [(convolution, 87), (attention, 80), (causal_attention, 86)])

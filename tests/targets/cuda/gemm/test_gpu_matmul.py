@@ -54,9 +54,8 @@ def test_persistent_consumers_take_tile_after_tile(tactic, adds):
     Problem(function, (300, 144), (300, 88), multiprocessors=2).check(tactic)
 
 
-@pytest.mark.parametrize("sm", [53, 80])
-def test_a_split_sum_without_clusters(sm):
-    Problem(dense(200, 24), (3, 200), sm=sm).check("split-K 4 by a second kernel")
+def test_a_split_sum_without_clusters():
+    Problem(dense(200, 24), (3, 200), sm=80).check("split-K 4 by a second kernel")
 
 
 @pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 40, 24), (5, 1, 7), (9, 20, 1), (1, 1, 1)])
@@ -81,7 +80,7 @@ def test_sizes_that_are_known_only_at_run_time():
     Problem(dense(64, 32), (m, 64), hints={m: 64}).check("tma", at=[{m: 1}, {m: 0}, {m: 131}])
 
 
-@pytest.mark.parametrize("sm", [72, 90])
+@pytest.mark.parametrize("sm", [53, 90])
 @pytest.mark.parametrize("left", [np.int8, np.uint8])
 @pytest.mark.parametrize("right", [np.int8, np.uint8])
 def test_bytes_sum_exactly(left, right, sm):

@@ -87,6 +87,8 @@ class Gemm:
     expansion: Expansion | None = None
     gathers: bool = False
     """Neighbouring terms do not lie side by side, so threads had better spread along the rows."""
+    finishing: tuple[Nest, ...] = ()
+    """Does the epilogue, where the stores leave only partial sums."""
 
     @property
     def n_extent(self) -> Size:

@@ -23,7 +23,7 @@ from stoker.errors import OptionError
 from stoker.folders import cache_folder
 from stoker.loops.kernels import Image
 from stoker.targets.cuda.gpus import GPUS, GpuModel
-from stoker.targets.cuda.kernel import ENTRY, TritonKernel
+from stoker.targets.cuda.kernel import ENTRY, GpuKernel, LlvmKernel, TritonKernel
 from stoker.targets.cuda.toolchain.workers import ask_worker
 
 _log = logging.getLogger("stoker")
@@ -31,6 +31,8 @@ _PACKAGE = Path(__file__).parents[1]
 _OLDEST_TRITON = 3, 6
 _NEEDS_TRITON = {110: (3, 7)}
 _MOST_WORKERS = 32
+_PTX_FOR_LLVM = 65
+"""The first version with all of Turing's tensor-core instructions."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,8 @@ class Binary:
     image: Image
     threads: int
     shared_bytes: int
+    registers: int = 0
+    spills: bool = False
 
 
 @functools.cache
@@ -69,7 +73,7 @@ def toolchain_digest() -> str:
     return hashlib.sha256(b"".join([triton_version().encode(), *map(Path.read_bytes, modules)])).hexdigest()[:16]
 
 
-def compile_kernels(kernels: Sequence[TritonKernel], gpu: GpuModel, files: Sequence[str] = ()) -> list[Binary | None]:
+def compile_kernels(kernels: Sequence[GpuKernel], gpu: GpuModel, files: Sequence[str] = ()) -> list[Binary | None]:
     """The code of each kernel, or None for one that the GPU cannot hold or Triton cannot compile.
 
     Given the `files` that hold the kernels' sources, the code has line information.
@@ -82,19 +86,19 @@ def compile_kernels(kernels: Sequence[TritonKernel], gpu: GpuModel, files: Seque
         pool.shutdown(cancel_futures=True)
 
 
-def _compile(kernel: TritonKernel, file: str, gpu: GpuModel) -> Binary | None:
-    request = {
-        "source": kernel.source,
-        "file": file,
-        "entry": ENTRY,
-        "symbol": kernel.symbol,
+def _llvm_request(kernel: LlvmKernel, gpu: GpuModel) -> dict[str, Any]:
+    return {
+        "llvm": {"shared": kernel.shared_bytes, "num_warps": kernel.warps},
+        "options": {"ptx_version": min(gpu.ptx_version or _PTX_FOR_LLVM, _PTX_FOR_LLVM)},
+    }
+
+
+def _triton_request(kernel: TritonKernel, gpu: GpuModel) -> dict[str, Any]:
+    return {
         "parameters": kernel.parameters,
         "gluon": kernel.gluon,
         "cluster": kernel.cluster,
         "unsigned": kernel.unsigned,
-        "sm": gpu.sm,
-        "shared_bytes": gpu.shared_bytes_per_block,
-        "assemble": gpu.ptx_version is None,
         "options": {
             "num_warps": kernel.warps,
             "maxnreg": kernel.registers,
@@ -104,6 +108,18 @@ def _compile(kernel: TritonKernel, file: str, gpu: GpuModel) -> Binary | None:
             "enable_reflect_ftz": False,
             "sanitize_overflow": False,
         },
+    }
+
+
+def _compile(kernel: GpuKernel, file: str, gpu: GpuModel) -> Binary | None:
+    request = {
+        "source": kernel.source,
+        "file": file,
+        "entry": ENTRY,
+        "symbol": kernel.symbol,
+        "sm": gpu.sm,
+        "shared_bytes": gpu.shared_bytes_per_block,
+        **(_llvm_request(kernel, gpu) if isinstance(kernel, LlvmKernel) else _triton_request(kernel, gpu)),
     }
     path = _cache_path(request)
     reply = _recall(path)
@@ -115,7 +131,9 @@ def _compile(kernel: TritonKernel, file: str, gpu: GpuModel) -> Binary | None:
         _remember(path, reply)
     if reply["shared_bytes"] > gpu.shared_bytes_per_block:
         return None
-    return Binary(Image(base64.b64decode(reply["cubin"]), reply["ptx"]), reply["threads"], reply["shared_bytes"])
+    # An old driver cannot load the cubin. It was made all the same, for what the assembler says about it.
+    image = Image(b"" if gpu.ptx_version else base64.b64decode(reply["cubin"]), reply["ptx"])
+    return Binary(image, reply["threads"], reply["shared_bytes"], reply["registers"], reply["spills"])
 
 
 def _cache_path(request: dict[str, Any]) -> Path:

@@ -20,7 +20,7 @@ class PtxError(Exception):
 
 def edited(ptx: str, parameters: Sequence[str], cluster: int, unsigned: Sequence[bool]) -> str:
     """`parameters` are the types in the kernel's signature."""
-    ptx = _without_comments(ptx)
+    ptx = without_comments(ptx)
     descriptors = [type_ for type_ in parameters if type_.startswith("tensordesc")]
     # A descriptor is followed by its shape and its strides.
     count = len(parameters) + sum(2 * (type_.count(",") + 1) for type_ in descriptors) + SCRATCH_POINTERS
@@ -69,6 +69,6 @@ def _without_packed_additions(ptx: str) -> str:
     return ptx
 
 
-def _without_comments(ptx: str) -> str:
+def without_comments(ptx: str) -> str:
     lines = (line if ".file" in line else line.partition("//")[0].rstrip() for line in ptx.splitlines())
     return "".join(f"{line}\n" for line in lines if line)

@@ -7,6 +7,8 @@ second on hashing its own library, and then fill a cache of its own.
 from __future__ import annotations
 
 import base64
+import contextlib
+import io
 import json
 import linecache
 import os
@@ -14,6 +16,7 @@ import re
 import select
 import sys
 import traceback
+from pathlib import Path
 from typing import Any
 
 from triton import knobs
@@ -37,6 +40,32 @@ def define(source: str, entry: str, filename: str) -> Any:
 
 def _compile(request: dict[str, Any]) -> dict[str, Any]:
     knobs.compilation.disable_line_info = not request["file"]
+    target = GPUTarget("cuda", request["sm"], 32)
+    backend = make_backend(target)
+    options = backend.parse_options(request["options"])
+    metadata = {"target": target, **vars(options), **request.get("llvm", {})}
+    code = _llvm_ptx(request, options) if "llvm" in request else _triton_ptx(request, backend, options, metadata)
+    with contextlib.redirect_stdout(io.StringIO()) as log:
+        fits = metadata["shared"] <= request["shared_bytes"]
+        cubin = backend.make_cubin(code, metadata, options, request["sm"]) if fits else b""
+    return {
+        "ptx": code,
+        "cubin": base64.b64encode(cubin).decode(),
+        "threads": 32 * metadata["num_warps"],
+        "shared_bytes": metadata["shared"],
+        "registers": max(map(int, re.findall(r"Used (\d+) registers", log.getvalue())), default=0),
+        "spills": any(map(int, re.findall(r"(\d+) bytes spill loads", log.getvalue()))),
+    }
+
+
+def _llvm_ptx(request: dict[str, Any], options: Any) -> str:
+    from stoker.targets.cuda.toolchain.nvptx import ptx_of
+
+    libdevice = Path(dict(options.extern_libs)["libdevice"])
+    return ptx_of(request["source"], request["entry"], request["symbol"], request["sm"], options.ptx_version, libdevice)
+
+
+def _triton_ptx(request: dict[str, Any], backend: Any, options: Any, metadata: dict[str, Any]) -> str:
     function = define(request["source"], request["entry"], request["file"] or f"<{request['symbol']}>")
     function.repr = lambda _: request["symbol"]
     types, multiples = zip(*request["parameters"], strict=True)
@@ -47,31 +76,20 @@ def _compile(request: dict[str, Any]) -> dict[str, Any]:
         signature = {name: _with_layout(type_) for name, type_ in signature.items()}
     source = (GluonASTSource if request["gluon"] else ASTSource)(function, signature, attrs=attributes)
 
-    target = GPUTarget("cuda", request["sm"], 32)
-    backend = make_backend(target)
-    options = backend.parse_options(request["options"])
     stages: dict[str, Any] = {}
     backend.add_stages(stages, options, source.language)
     context = ir.context()
     ir.load_dialects(context)
     backend.load_dialects(context)
 
-    metadata = {"target": target, **vars(options)}
     code = source.make_ir(
-        target, options, backend.get_codegen_implementation(options), backend.get_module_map(), context
+        metadata["target"], options, backend.get_codegen_implementation(options), backend.get_module_map(), context
     )
     for stage in ("ttir", "ttgir", "llir", "ptx"):
         code = stages[stage](code, metadata) if stage in stages else code
-    code = edited(code, types, request["cluster"], request["unsigned"])
     if metadata["global_scratch_size"]:
         raise ValueError("the kernel asks for Triton's global scratch memory, which engines do not provide")
-    assembles = request["assemble"] and metadata["shared"] <= request["shared_bytes"]
-    return {
-        "ptx": code,
-        "cubin": base64.b64encode(stages["cubin"](code, metadata) if assembles else b"").decode(),
-        "threads": 32 * metadata["num_warps"],
-        "shared_bytes": metadata["shared"],
-    }
+    return edited(code, types, request["cluster"], request["unsigned"])
 
 
 def _with_layout(type_: str) -> str:
@@ -93,6 +111,7 @@ def _describe(error: BaseException) -> str:
 def main() -> None:
     # Left alone, a `tl.dot` of float32 rounds its operands to TF32.
     knobs.language.fp32_default = "ieee"
+    knobs.nvidia.dump_ptxas_log = True
     # Triton prints some of its failures, which must not get between the replies.
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)

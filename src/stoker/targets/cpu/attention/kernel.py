@@ -18,6 +18,7 @@ from stoker.loops.kernels import THREADS, Candidate, Launch
 from stoker.loops.nests import count_of, store
 from stoker.loops.regions import Region
 from stoker.native import F32, Value
+from stoker.targets.cpu.attention.one_query import MOST_QUERIES, one_query_launch
 from stoker.targets.cpu.attention.packing import Head, pack_keys, pack_values
 from stoker.targets.cpu.attention.softmax import softmax
 from stoker.targets.cpu.epilogue import Stores, accumulator
@@ -81,6 +82,14 @@ class _Kernel:
         self._packed = self._length.size if scores.band and scores.band.always_hides else keys
 
     def launches(self) -> list[Launch]:
+        is_few = sizes.less_equal(self._queries, MOST_QUERIES)
+        few = self._region, self._scores, self._machine, self._stored, self._thread, is_few
+        return [
+            *([one_query_launch(*few)] if is_few != 0 else []),
+            *(self._in_blocks(1 - is_few) if is_few != 1 else []),
+        ]
+
+    def _in_blocks(self, is_wanted: Size) -> list[Launch]:
         writer, per_task = (
             KernelWriter(self._machine, "attention"),
             grain(self._cycles // sizes.maximum(self._parts, 1)),
@@ -94,7 +103,7 @@ class _Kernel:
             with f.loop(scope.size(axes[2].size), blocks, parts) as block:
                 first = block * self._block_rows
                 self._block(scope, first, f.minimum(queries - first, self._block_rows), factors)
-        return [*self._stage.launches(), writer.launch(sizes.ceil_div(count_of(axes), per_task))]
+        return [*self._stage.launches(), writer.launch(sizes.ceil_div(count_of(axes), per_task) * is_wanted)]
 
     def _pack(self, scope: Scope) -> Scope:
         """Packs the keys and values that any query may see."""

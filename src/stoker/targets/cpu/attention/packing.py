@@ -14,7 +14,7 @@ from stoker.native import F32, U32, Function, Value
 from stoker.targets.cpu.epilogue import first_lanes
 from stoker.targets.cpu.gemm.microkernel import Tile
 from stoker.targets.cpu.scope import Scope
-from stoker.targets.cpu.setting import Scratch, address
+from stoker.targets.cpu.setting import CACHE_LINE, Scratch, address
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,13 @@ class Head:
         loaded = scalars.load(self.placement.buffer, self.placement.at((*self.index, line.size, element.size)))
         mask = None if is_whole else first_lanes(scope.f, self.length - first, lanes)
         return scope.at({line: row, element: first}, along=element, lanes=lanes, mask=mask).value(loaded).splat(lanes)
+
+    def prefetch(self, scope: Scope, row: Value) -> None:
+        """The row need not exist."""
+        line, buffer = Symbol("line"), self.placement.buffer
+        start = address(scope.at({line: row}), buffer, self.placement.at((*self.index, line.size, 0)))
+        for offset in range(0, self.length * buffer.dtype.itemsize, CACHE_LINE):
+            scope.f.prefetch(start + offset)
 
     def pairs(self, scope: Scope, row: Value, first: Value, is_whole: bool) -> Value:
         """A vector of a row's words as they lie, each of two 16-bit elements."""

@@ -15,11 +15,13 @@ from stoker.loops.kernels import Candidate
 from stoker.loops.nests import Store
 from stoker.loops.regions import Region
 from stoker.targets.cuda.attention.flash import LEAST, Tile, column_pieces, depth_pieces, flash_attention, operand_bytes
+from stoker.targets.cuda.attention.split_kv import split_kv_candidates
 from stoker.targets.cuda.gemm.arithmetic import Arithmetic
 from stoker.targets.cuda.guards import fast_guard
-from stoker.targets.cuda.setting import Setting, last_resort
+from stoker.targets.cuda.setting import Setting, for_any_rows, last_resort
 
 _WORTH_TUNING = 1 << 20
+_QUERIES_BEYOND_SPLIT_KV = 128
 
 
 def _estimates(region: Region, arithmetic: Arithmetic, setting: Setting) -> Iterator[tuple[float, Tile]]:
@@ -65,10 +67,16 @@ def attention_candidates(
     guard = fast_guard(stores, [sizes.product(region.shape), keys], [x.placement.buffer for x in region.operands])
     # Splitting all four operands in the kernel costs much of what 3xTF32 gains, so plain multipliers compete.
     kinds = list(dict.fromkeys([arithmetic, arithmetic.unsplit()]))
-    for kind in kinds:
-        ranked = sorted(_estimates(region, kind, setting), key=lambda pair: pair[0])
-        for cost, tile in ranked[: (4 if len(kinds) > 1 else None) if is_large else 1]:
+
+    def flash(kind: Arithmetic, at: Setting) -> Iterator[Candidate]:
+        for cost, tile in sorted(_estimates(region, kind, at), key=lambda pair: pair[0]):
             launches = functools.partial(flash_attention, region, scores, kind, tile, setting, guard)
             yield Candidate(f"{tile}{kind.label}", launches, cost, guard)
+
+    for split, is_few in split_kv_candidates(region, scores, arithmetic, setting, guard):
+        many = None if is_few == 1 else next(flash(arithmetic, setting.lengthened(is_few, _QUERIES_BEYOND_SPLIT_KV)))
+        yield for_any_rows(split, many, is_few, like=split) if many else split
+    for kind in kinds:
+        yield from itertools.islice(flash(kind, setting), (4 if len(kinds) > 1 else None) if is_large else 1)
     launches = functools.partial(flash_attention, region, scores, kinds[-1], Tile(16, 16, 4, 1), setting, None)
     yield last_resort("attention", launches)

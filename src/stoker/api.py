@@ -30,6 +30,7 @@ def build(
     *,
     device: str = "auto",
     precision: str = "fp32",
+    weights: str | None = None,
     shapes: Shapes | None = None,
     target: str | Sequence[str] | None = None,
     calibration: Samples | None = None,
@@ -58,6 +59,7 @@ def build(
         model: A path, an `hf://OWNER/REPOSITORY/FILE` address, the model's bytes, or an `onnx.ModelProto`.
         device: "cuda", a numbered GPU such as "cuda:1", "cpu", or "auto" for the GPU if there is one.
         precision: "fp32", "tf32", "fp16", "bf16", "int8", "fp8" or "auto".
+        weights: "int8" or "int4" rounds the weights alone, in blocks. It needs no samples, and errs less with them.
         shapes: For each input, one shape to fix it, or the least, the usual and the greatest. A list of such
             dictionaries gives several profiles. An input that is left out takes any size.
         target: Build for other machines: a board such as "jetson-orin", a CPU such as "aarch64", a GPU such as "sm_80",
@@ -93,6 +95,7 @@ def build(
     options = BuildOptions(
         device=device,
         precision=precision,
+        weights=weights,
         shapes=shapes,
         target=target,
         calibration=calibration,

@@ -6,6 +6,7 @@ from collections.abc import Collection
 CALIBRATION_METHODS = ("minmax", "entropy", "percentile")
 DEVICES = ("auto", "cpu", "cuda")
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "int8", "fp8", "auto")
+WEIGHT_TYPES = ("int8", "int4")
 
 
 def suggestion(word: object, choices: Collection[str]) -> str:

@@ -188,10 +188,10 @@ def test_block_weights_are_traced_as_a_blocked_dequantize_linear_is():
     packed, factors, x = codes(600, 16, 16), scales(600, 16), fed(floats(1, 512))
     fused, _ = single_node("MatMulNBits", x, packed, factors, domain="com.microsoft", K=512, N=600, block_size=32)
     plain = parse(
-        "(float[1,512] x) => (y) { w = DequantizeLinear<axis=0, block_size=32>(q, s) y = MatMul(x, w) }",
+        "(float[1,512] x) => (y) { w = DequantizeLinear<block_size=32>(q, s) t = Transpose(w) y = MatMul(x, t) }",
         21,
-        q=(unpacked(packed, 4).T - 8).astype(ml_dtypes.int4),
-        s=factors.T,
+        q=(unpacked(packed, 4) - 8).astype(ml_dtypes.int4),
+        s=factors,
     )
     assert primitives(fused) == primitives(plain)
 

@@ -34,6 +34,7 @@ _COMBINERS = {"combine_add": np.add, "combine_min": np.minimum, "combine_max": n
 _ASSEMBLY = {
     "tanh.approx.f32": np.tanh,
     "mul.rn.f32": np.multiply,
+    "lop3.b32": lambda x, mask, pattern: x & mask ^ pattern,
     "cvt.rna.tf32": lambda x: ((x.view(np.int32) + 0x1000) & ~0x1FFF).view(np.float32),
     "cvt.pack.sat.u8": lambda x: np.rint(np.nan_to_num(x)).clip(0, 255).astype(np.uint8),
     "cvt.pack.sat.s8": lambda x: np.rint(np.nan_to_num(x)).clip(-128, 127).astype(np.int8),

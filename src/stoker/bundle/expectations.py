@@ -9,7 +9,7 @@ import numpy as np
 from stoker.ir.dtypes import FLOATS, Array
 from stoker.ir.evaluate import EvaluationError, evaluate
 from stoker.ir.graph import Model, Primitive, Value
-from stoker.ir.primitives import ReadSizes, Sort, Suppress
+from stoker.ir.primitives import MatMul, ReadSizes, Sort, Suppress
 from stoker.ir.sizes import Symbol
 from stoker.runtime import Engine, RunError
 from stoker.runtime.comparison import element_scales, field_scales, list_rows, matched, spare_rows
@@ -29,14 +29,16 @@ _MOST_ENTRIES, _MOST_FIELDS_IN_ALL = 256, 1 << 15
 def _tolerance(engine: Engine, model: Model) -> float:
     """Rounding to bytes at run time turns the least difference into a whole step."""
     values = (value for node in model.graph.walk() for value in node.outputs)
-    if any(value.dtype.itemsize == 1 and value.dtype.kind != "b" and _is_from_floats(value) for value in values):
+    if any(map(_is_rounded_to_bytes, values)):
         return _QUANTIZED_TOLERANCE
     halves = any(value.dtype in FLOATS and value.dtype.itemsize == 2 for value in model.graph.inputs)
     return max(_TOLERANCES.get(engine.header["precision"], _QUANTIZED_TOLERANCE), _TOLERANCES["fp16"] * halves)
 
 
-def _is_from_floats(value: Value) -> bool:
-    return value.node is not None and any(operand.dtype in FLOATS for operand in value.node.inputs)
+def _is_rounded_to_bytes(value: Value) -> bool:
+    is_from_floats = value.node is not None and any(operand.dtype in FLOATS for operand in value.node.inputs)
+    is_byte = value.dtype.itemsize == 1 and value.dtype.kind != "b"
+    return (is_byte and is_from_floats) or (isinstance(value.primitive, MatMul) and value.primitive.rounds_a)
 
 
 def _outputs(model: Model, inputs: Mapping[str, Array]) -> dict[str, Array]:

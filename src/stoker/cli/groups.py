@@ -74,6 +74,7 @@ def building(
     fitting: Fitting,
     device: options.Device = "auto",
     precision: options.Precision = "fp32",
+    weights: options.Weights = None,
     shape: options.Shapes = None,
     pin: Annotated[
         list[str] | None,
@@ -114,6 +115,7 @@ def building(
     return {
         "device": device,
         "precision": precision,
+        "weights": weights,
         "shapes": options.parse_shapes(shape),
         "layer_precisions": options.parse_pins(pin, "--pin"),
         "layer_output_types": options.parse_pins(pin_output, "--pin-output"),

@@ -11,7 +11,7 @@ import typer
 
 from stoker.cli.console import log_everything
 from stoker.runtime.selection import NUMBERED_GPU
-from stoker.spelling import CALIBRATION_METHODS, DEVICES, PRECISIONS, suggestion
+from stoker.spelling import CALIBRATION_METHODS, DEVICES, PRECISIONS, WEIGHT_TYPES, suggestion
 
 Extents = tuple[int, ...]
 
@@ -33,6 +33,9 @@ Device = Annotated[
     str, choice("--device", DEVICES, "auto takes the GPU if there is one, and cuda:1 the second GPU.", NUMBERED_GPU)
 ]
 Precision = Annotated[str, choice("--precision", PRECISIONS, "The type that layers multiply and store in.")]
+Weights = Annotated[
+    str | None, choice("--weights", WEIGHT_TYPES, "Round the weights alone, in blocks. --calibration lowers the error.")
+]
 Shapes = Annotated[
     list[str] | None,
     typer.Option("--shape", metavar="NAME=SHAPE", help="Fix an input, as NAME=1x3x224x224, or give NAME=MIN/OPT/MAX."),

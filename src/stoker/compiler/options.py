@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from stoker.errors import OptionError
 from stoker.quantize.samples import Samples
 from stoker.runtime.selection import NUMBERED_GPU
-from stoker.spelling import CALIBRATION_METHODS, DEVICES, PRECISIONS, suggestion
+from stoker.spelling import CALIBRATION_METHODS, DEVICES, PRECISIONS, WEIGHT_TYPES, suggestion
 from stoker.tune.cache import TimingCache
 from stoker.tune.progress import Progress
 from stoker.tune.selection import Selector
@@ -73,6 +73,7 @@ class BuildOptions:
     """The range of any activation that has none, for an INT8 engine that is only to be timed."""
     peaks: Mapping[str, float] = field(default_factory=dict)
     """The largest magnitudes that samples gave to the model's tensors."""
+    weights: str | None = None
     ordinal: int | None = None
     """The GPU's number. A device such as "cuda:1" is split into "cuda" and this."""
 
@@ -84,6 +85,15 @@ class BuildOptions:
         if self.calibration_method is not None:
             method = one_of("calibration method", self.calibration_method, CALIBRATION_METHODS)
             object.__setattr__(self, "calibration_method", method)
+        if self.weights is not None:
+            object.__setattr__(self, "weights", one_of("type of weights", self.weights, WEIGHT_TYPES))
+            if self.save_quantized is not None or self.dla is not None:
+                raise OptionError(
+                    "weights= (--weights) quantises inside the engine, so a model for save_quantized or for a DLA "
+                    'would not hold the result. Leave one of them out, or use precision="int8".'
+                )
+            if isinstance(self.calibration, Iterator):  # They are read for the weights and for the ranges.
+                object.__setattr__(self, "calibration", list(self.calibration))
         check_tolerance(self.tolerance)
         object.__setattr__(self, "logits", one_of("choice of logits", self.logits, ("all", "last")))
         if self.capacity is not None:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import onnx_ir
 
+from stoker import runtime
 from stoker.compiler import sizing, state, traits
 from stoker.compiler.options import BuildOptions
 from stoker.compiler.precision import compile_in_precision, reference_builder
@@ -26,12 +27,15 @@ from stoker.loops.kernels import THREADS
 from stoker.loops.steps import Layer, Preparation, walk_steps
 from stoker.onnx.importer import import_model
 from stoker.onnx.reading import metadata_of, read_model
+from stoker.optimize.memory import in_file
 from stoker.optimize.precision import choose_widths
+from stoker.optimize.precision_weights import round_weights
 from stoker.optimize.rules import simplify
 from stoker.optimize.schedule import expand_composites, recipe_nests, schedule
 from stoker.plan.writer import TargetBuild, write_engine
 from stoker.quantize.samples import Samples
 from stoker.quantize.statistics import PERCENTILE
+from stoker.quantize.weights import measure_moments, quantize_weights
 from stoker.runtime.engine_file import EngineFile
 from stoker.targets.cpu.target import CpuTarget
 from stoker.tune.cache import TimingCache, cache_file
@@ -77,6 +81,12 @@ def _compile_graph(source: onnx_ir.Model, options: BuildOptions, processors: Seq
     pairs = state.read_pairs(options.state, source)
     profiles = state.from_empty(read_profiles(options.shapes, source), pairs)
     model = import_model(source, overall_ranges(profiles), pairs.values())
+    if options.weights is not None:
+        samples = options.calibration
+        moments = (
+            {} if samples is None else measure_moments(model, samples, pairs.values(), _builder(profiles, options))
+        )
+        model = dataclasses.replace(model, graph=quantize_weights(model.graph, options.weights, moments))
     if options.logits == "last":
         model = state.with_last_logits(model, pairs)
     model = dataclasses.replace(
@@ -85,7 +95,21 @@ def _compile_graph(source: onnx_ir.Model, options: BuildOptions, processors: Seq
     if pairs:
         model, profiles, header = state.with_state(model, source, pairs, profiles, options)
         options = dataclasses.replace(options, header={**options.header, **header})
-    return compile_model(model, profiles, processors, options)
+    graph = round_weights(model.graph, options.precision, processors[0].target.device, options.peaks)
+    return compile_model(dataclasses.replace(model, graph=graph), profiles, processors, options)
+
+
+def _builder(profiles: Sequence[Profile], options: BuildOptions) -> Callable[[Model], runtime.Engine]:
+    """Builds untuned float32 engines of portable graphs, for this machine's CPU."""
+    plain = BuildOptions("cpu", threads=options.threads, optimization_level=0, timing_cache=False)
+
+    def build(tapped: Model) -> runtime.Engine:
+        file = compile_model(
+            dataclasses.replace(tapped, graph=simplify(tapped.graph)), profiles, processors_for(plain), plain
+        )
+        return runtime.load(file, runtime.Settings("cpu", options.threads), warm_up=False)
+
+    return build
 
 
 def compile_model(
@@ -104,6 +128,7 @@ def compile_model(
     header = {
         "notices": notices,
         "precision": options.precision,
+        **({"weight_type": options.weights} if options.weights else {}),
         "options": {
             "workspace": options.workspace,
             "optimization_level": options.optimization_level,
@@ -163,8 +188,8 @@ def _build_for(
 def _preparation(weight: Buffer, host: CpuTarget, hints: Mapping[Any, int]) -> Preparation:
     assert weight.recipe is not None
     (content,) = weight.recipe.outputs
-    if content.array is not None:
-        return Preparation(weight, (Buffer(content.dtype, content.shape, Storage.CONSTANT, array=content.array),), ())
+    if content.array is not None and (stored := in_file(content)).dtype == weight.dtype:
+        return Preparation(weight, (stored,), ())
     launches = tuple(launch for nest in recipe_nests(weight) for launch in host.nest_at_load(nest, hints))
     buffers = (argument for launch in launches for argument in launch.arguments if isinstance(argument, Buffer))
     constants = {buffer: None for buffer in buffers if buffer.storage is Storage.CONSTANT}

@@ -13,7 +13,7 @@ from onnx_ir.passes.common import InlinePass
 
 from stoker.dla.network import DLA, GPU, Layer, Network, Tensor, live_layers
 from stoker.errors import ModelError, OptionError, UnsupportedError
-from stoker.ir.folding import computed_constant
+from stoker.ir.encoded import derived_array
 from stoker.ir.graph import Value
 from stoker.onnx.importer import Survey, survey
 from stoker.onnx.problems import error_for
@@ -98,7 +98,7 @@ def read_network(
 def _fold_weights(node: ir.Node, found: Survey, tensors: dict[ir.Value, Tensor]) -> None:
     """The importer keeps weights as bytes, for integer kernels. The DLA's builder wants the numbers."""
     result = found.items.get(node.outputs[0])
-    array = computed_constant(result) if isinstance(result, Value) else None
+    array = derived_array(result) if isinstance(result, Value) else None
     if array is not None:
         tensors[node.outputs[0]] = Tensor(node.outputs[0].name or "", array.dtype, array.shape, array)
 

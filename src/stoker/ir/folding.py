@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker.ir import ratios, sizes
+from stoker.ir import encoded, ratios, sizes
 from stoker.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, INTEGERS, Array, DType
 from stoker.ir.evaluate import EvaluationError, evaluate_primitive
 from stoker.ir.graph import Primitive, TensorType, Value
@@ -95,18 +95,6 @@ def known_array(value: Value) -> Array | None:
     return value.array
 
 
-def computed_constant(value: Value) -> Array | None:
-    """The elements of a value that was left unfolded, though it comes from constants alone."""
-    if value.node is None or not isinstance(value.node.primitive, Map | View | Reshape):
-        return value.array
-    operands: list[Array] = []
-    for operand in value.node.inputs:
-        if (array := computed_constant(operand)) is None:
-            return None
-        operands.append(array)
-    return evaluate_primitive(value.node.primitive, operands, {})[0] if sizes.static(value.shape) is not None else None
-
-
 def known_sizes(value: Value) -> Array | None:
     """The elements of a small integer or boolean tensor as an object array of sizes, if the host knows them."""
     shape, primitive = sizes.static(value.shape), value.primitive
@@ -187,14 +175,20 @@ def _computed_numbers(
 
 def _fold_constant(primitive: Primitive, inputs: Sequence[Value], result: TensorType) -> Array | None:
     shape = sizes.static(result.shape)
-    if shape is None or not all(value.array is not None or isinstance(value.primitive, Index) for value in inputs):
+    unfolded = [value for value in inputs if value.array is None and not isinstance(value.primitive, Index)]
+    # Whatever is no further step of a decoding takes the decoded numbers: a sum, a product, or encoding them anew.
+    is_step = isinstance(primitive, encoded.STEPS) and (result.dtype.itemsize > 1 or not isinstance(primitive, Map))
+    if shape is None or (unfolded and (is_step or not all(map(encoded.derivation, unfolded)))):
         return None
-    arrays = [array for value in inputs if (array := known_array(value)) is not None]
-    if len(arrays) < len(inputs) or math.prod(shape) > max(MAX_FOLDED_GROWTH, sum(array.size for array in arrays)):
-        return None
-    if isinstance(primitive, View) and _spreads_a_table(primitive, arrays[0]):
+    if encoded.starts_decoding(primitive, inputs) or encoded.repeats_in_blocks(primitive, inputs):
         return None
     try:
+        found = (encoded.derived_array(value) if value in unfolded else known_array(value) for value in inputs)
+        arrays = [array for array in found if array is not None]
+        if len(arrays) < len(inputs) or math.prod(shape) > max(MAX_FOLDED_GROWTH, sum(array.size for array in arrays)):
+            return None
+        if isinstance(primitive, View) and _spreads_a_table(primitive, arrays[0]):
+            return None
         return evaluate_primitive(primitive, arrays, {})[0]
     except EvaluationError:
         return None  # It needs a run-time size, or it fails, which it should do only if it is reached.

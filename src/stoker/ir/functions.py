@@ -164,7 +164,7 @@ def _product_dtype(a: Value, b: Value) -> DType:
     return _alike([a, b])[0].dtype
 
 
-def matmul(a: Value, b: Value) -> Value:
+def matmul(a: Value, b: Value, *, rounds_a: bool = False) -> Value:
     """`numpy.matmul`. Two tensors of bytes, signed or not, give int32."""
     if a.rank == 0 or b.rank == 0:
         raise ModelError(f"cannot multiply a scalar as a matrix: shapes {list(a.shape)} and {list(b.shape)}")
@@ -178,7 +178,9 @@ def matmul(a: Value, b: Value) -> Value:
     depth = a.shape[-1] if isinstance(a.shape[-1], int) else b.shape[-2]
     a, b = shaping.with_shape(a, (*a.shape[:-1], depth)), shaping.with_shape(b, (*b.shape[:-2], depth, b.shape[-1]))
     batch = shaping.broadcast_shape(a.shape[:-2], b.shape[:-2])
-    return emit(p.MatMul(_product_dtype(a, b)), *(shaping.stretch(x, (*batch, *x.shape[-2:])) for x in (a, b)))
+    return emit(
+        p.MatMul(_product_dtype(a, b), rounds_a), *(shaping.stretch(x, (*batch, *x.shape[-2:])) for x in (a, b))
+    )
 
 
 def conv(

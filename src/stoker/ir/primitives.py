@@ -217,9 +217,13 @@ class Suppress(Primitive):
 
 @dataclass(frozen=True)
 class MatMul(Primitive):
-    """`(a[..., M, K], b[..., K, N])` of equal rank, whose leading axes broadcast. Bytes may sum into int32."""
+    """`(a[..., M, K], b[..., K, N])` of equal rank, whose leading axes broadcast. Bytes may sum into int32.
+
+    With `rounds_a`, the model allows rounding `a` to 8 bits, in each block of K over which `b` has one scale.
+    """
 
     dtype: DType
+    rounds_a: bool = False
 
     def infer(self, *inputs: TensorType) -> Types:
         a, b = (x.shape for x in inputs)

@@ -10,6 +10,7 @@ from stoker.ir import sizes
 from stoker.ir.dtypes import Array, DType
 from stoker.ir.graph import Graph
 from stoker.ir.sizes import Shape, Size
+from stoker.ir.storage import SUB_BYTE
 
 ALIGNMENT = 256
 """Bytes. Inputs, outputs and the random state are aligned only to their element, and every other buffer to this."""
@@ -25,7 +26,7 @@ class Storage(enum.Enum):
     RANDOM_STATE = enum.auto()
     """Seeded by the runtime, and kept from one run to the next."""
     CONSTANT = enum.auto()
-    """A constant of the portable graph, row-major, where the engine file holds it. Only recipes read these."""
+    """A constant of the portable graph, row-major and in the type that the file holds it in. Only recipes read it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,8 +48,13 @@ class Buffer:
         return sizes.product(self.shape)
 
     @property
+    def per_byte(self) -> int:
+        """Sub-byte weights are packed, which `scalars.load` knows. What kernels write takes a byte for each element."""
+        return 8 // SUB_BYTE.get(self.dtype, 8) if self.storage in (Storage.WEIGHT, Storage.CONSTANT) else 1
+
+    @property
     def nbytes(self) -> Size:
-        return self.count * self.dtype.itemsize
+        return sizes.ceil_div(self.count, self.per_byte) * self.dtype.itemsize
 
     @property
     def is_aligned(self) -> bool:

@@ -76,6 +76,8 @@ class Contraction:
     result: Shape
     epilogue: Epilogue
     conv: Conv | None = None
+    rounds_a: bool = False
+    """As a `MatMul`'s."""
 
     @property
     def k(self) -> tuple[Symbol, ...]:
@@ -126,7 +128,7 @@ def contraction_of(region: Region) -> Contraction | None:
         return convolution(
             region.anchor, *region.operands, shape=region.shape, epilogue=region.epilogue, gates=region.gates
         )
-    return _matmul(region) if isinstance(region.anchor, MatMul) else None
+    return replace(_matmul(region), rounds_a=region.anchor.rounds_a) if isinstance(region.anchor, MatMul) else None
 
 
 def _matmul(region: Region) -> Contraction:

@@ -110,6 +110,8 @@ class Candidate:
     """It was not made for this anchor or these sizes, and is there so that the layer can always run."""
     cost_with: Callable[[int], float] | None = None
     """On a GPU: the estimate, given the registers that a thread turned out to need."""
+    takes_few_rows: bool = False
+    """Its guard fails at ordinary sizes, so what runs then must be tuned too."""
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from stoker.ir import sizes
-from stoker.ir.dtypes import working_dtype
+from stoker.ir.dtypes import FLOATS, working_dtype
 from stoker.ir.graph import Value
 from stoker.ir.sizes import Shape, Size
 from stoker.loops import scalars
@@ -43,10 +43,15 @@ class Computed(Operand):
         raise AssertionError("a prologue's result is no constant")
 
 
-def with_prologue(producer: Region, consumer: Region) -> Contraction | None:
-    """The consumer's contraction, computing what the producer stores. Nothing else may read that."""
+def with_prologue(producer: Region, consumer: Region, *, reduces: bool = False) -> Contraction | None:
+    """The consumer's contraction, computing what the producer stores. Nothing else may read that.
+
+    Only for a kernel that `reduces` may the operand hold a `Reduction` of floats, as a whole normalisation does.
+    """
     contraction, buffer = contraction_of(consumer), producer.result.buffer
     if contraction is None or producer.anchor is not None or not all(_is_pointwise(n, buffer) for n in producer.nests):
+        return None
+    if any(not reduces or each.dtype not in FLOATS for nest in producer.nests for each in nest.reductions):
         return None
     accesses = contraction.a, contraction.b
     readers = [at for at in accesses if not at.operand.is_constant and at.operand.placement.buffer is buffer]
@@ -68,7 +73,7 @@ def _reads(part: Scalar, buffer: Buffer) -> bool:
 def _is_pointwise(nest: Nest, buffer: Buffer) -> bool:
     (first, *others), parts = nest.stores, parts_of(nest.stores)
     is_plain = not others and not nest.ordered and first.buffer is buffer and first.mask == 1
-    return is_plain and not any(isinstance(part, Reduction | Checked) or _reads(part, buffer) for part in parts)
+    return is_plain and not any(isinstance(part, Checked) or _reads(part, buffer) for part in parts)
 
 
 def _stored_at(offset: Size, buffer: Buffer, nests: Sequence[Nest]) -> Scalar | None:
@@ -82,10 +87,20 @@ def _stored_at(offset: Size, buffer: Buffer, nests: Sequence[Nest]) -> Scalar | 
         if not point:
             return None
         inside = 1 if is_covered else sizes.product(map(sizes.in_range, point, extents_of(axes)))
-        value = Substitution(dict(zip(axes, point, strict=True))).scalar(item.value)
+        value = Substitution(dict(zip(axes, point, strict=True))).scalar(_with_own_axes(nest))
         value = scalars.convert(value, working_dtype(value.dtype))
         result = scalars.choose(inside, _masked(value, inside), _masked(result, 1 - inside))
     return result
+
+
+def _with_own_axes(nest: Nest) -> Scalar:
+    """What the nest stores, with reductions that share no axis with its columns."""
+    done: dict[Scalar, Scalar] = {}
+    for each in nest.reductions:
+        axes, index = axes_over(extents_of(each.axes))
+        body = Substitution(dict(zip(each.axes, index, strict=True)), done).scalar(each.body)
+        done[each] = Reduction(each.dtype, each.op, axes, body)
+    return Substitution({}, done).scalar(nest.stores[0].value)
 
 
 def _point_at(offset: Size, start: Size, strides: Shape, extents: Shape) -> Shape | None:

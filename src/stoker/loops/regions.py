@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from stoker.ir.dtypes import HALVES, Array, DType, working_dtype
 from stoker.ir.graph import Origin, Primitive, Value
-from stoker.ir.sizes import Shape, Size
+from stoker.ir.sizes import Shape, Size, Symbol
 from stoker.loops import scalars
 from stoker.loops.attention import Scores
 from stoker.loops.buffers import Buffer, Placement
@@ -25,6 +25,17 @@ class StoredTensor:
     placement: Placement
 
 
+@dataclass(frozen=True)
+class Decoding:
+    """An operand's element at the index of `axes` is `value`. The buffers that it loads stand for these `constants`."""
+
+    axes: tuple[Symbol, ...]
+    value: Scalar
+    constants: Mapping[Buffer, Operand]
+    packed: dict[tuple[Scalar, int], Buffer] = field(default_factory=dict)
+    """What holds each load in panels of each width, as far as that has been asked for."""
+
+
 class Operand(abc.ABC):
     """An operand of a region's anchor."""
 
@@ -34,6 +45,8 @@ class Operand(abc.ABC):
     is_constant: bool
     array: Array | None
     """A constant's elements, for tactics that are exact only for some values."""
+    decoding: Decoding | None = None
+    """For a MatMul's weights that are encoded, or fit 16 bits. `placement` and `packed` give them decoded."""
     is_stored = True
     """If not, it has no placement, and only its `element` says what it is."""
 
@@ -68,6 +81,7 @@ class Region(abc.ABC):
     - Conv: `x` has stride 1 along its channels, unless it has only one. A model's input of up to four channels comes as
       it lies, in its own type, so that a first layer can read it directly or arrange it as it likes.
     - Attention: `q`, `k` and `v` have stride 1 along their last axis. Its terms are no operands, but part of `scores`.
+      For a few queries, `k` and `v` may lie in float32 though they are multiplied in FP16.
     - Sort, Suppress, PrefixScan: row-major. So is their `result`, which they write themselves: they have no epilogue.
 
     An operand may be one of the model's inputs, and the epilogue may store to an output; see `Buffer.is_aligned`.

@@ -15,9 +15,10 @@ from typing import Any
 import numpy as np
 
 from stoker.ir import sizes
-from stoker.ir.dtypes import BOOL, HALVES, DType, working_dtype
+from stoker.ir.dtypes import BOOL, HALVES, INT32, UINT8, DType, working_dtype
 from stoker.ir.operations import OPERATIONS
 from stoker.ir.sizes import Expr, Size, Symbol
+from stoker.ir.storage import SUB_BYTE
 from stoker.loops.buffers import Buffer
 
 _instances: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDictionary()
@@ -223,7 +224,17 @@ def load(buffer: Buffer, offset: Size, mask: Size = 1) -> Scalar:
     """An element, widened to the type that kernels compute in."""
     if mask == 0 or buffer.count == 0:
         return literal(0, working_dtype(buffer.dtype))
+    if buffer.per_byte > 1:
+        byte, place = sizes.divide(offset, buffer.per_byte)
+        shift = position(place * SUB_BYTE[buffer.dtype], INT32)
+        shifted = apply("shr", convert(Load(UINT8, buffer, byte, mask), INT32), shift)
+        return convert(low_bits(shifted, buffer.dtype), UINT8)
     return convert(Load(memory_dtype(buffer), buffer, offset, mask), working_dtype(buffer.dtype))
+
+
+def low_bits(word: Scalar, dtype: DType) -> Scalar:
+    """Without what lies above an element of a sub-byte type."""
+    return apply("and", word, literal((1 << SUB_BYTE[dtype]) - 1, word.dtype)) if dtype in SUB_BYTE else word
 
 
 def walk(roots: Iterable[Scalar]) -> Iterator[Scalar]:

@@ -12,8 +12,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from stoker.ir import encoded, sizes
 from stoker.ir import primitives as p
-from stoker.ir import sizes
 from stoker.ir.graph import Graph, Node, Pins, Value
 from stoker.ir.operations import OPERATIONS
 from stoker.ir.sizes import Shape, Symbol
@@ -246,7 +246,7 @@ class _Fuser:
         while value.node is not None and indexing.is_view(value) and value not in self.stored:
             index = indexing.source_index(value.node, index)
             value = value.node.inputs[0]
-        if not isinstance(value.primitive, _GENERATORS):
+        if not isinstance(value.primitive, _GENERATORS) and not encoded.is_decoded(value):
             self.stored.add(value)
         if order is not None:
             wanted = indexing.order_following(index, space.axes(order))
@@ -273,6 +273,8 @@ class _Fuser:
     def _visit_inlinable(self, node: Node) -> None:
         value = node.output
         reads = list(self.reads.pop(value, {}).values())
+        if value in self.generated and value not in self.stored and encoded.is_decoded(value):
+            return  # Each kernel decodes what it reads.
         if isinstance(node.primitive, p.Concat) and self._is_worth_joining(node):
             self.stored.add(value)
             self.joined.add(value)

@@ -26,7 +26,11 @@ def column_axis(anchor: Node) -> int | None:
 
 def keeps_columns(anchor: Node, node: Node) -> bool:
     """Whether a node may stand between the anchor and its gates."""
-    is_reshaped = isinstance(anchor.primitive, p.MatMul) and isinstance(node.primitive, p.Reshape)
+    places = (
+        shaping.permutation_of(node.primitive, node.inputs[0].shape) if isinstance(node.primitive, p.View) else None
+    )
+    keeps_order = isinstance(node.primitive, p.Reshape) or bool(places and places[-1] == node.output.rank - 1)
+    is_reshaped = isinstance(anchor.primitive, p.MatMul) and keeps_order
     return node.output.shape[-1:] == anchor.output.shape[-1:] if is_reshaped else isinstance(node.primitive, p.Map)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from stoker.ir import primitives as p
 from stoker.ir import sizes
-from stoker.ir.dtypes import ARITHMETIC, BOOL, HALVES, INT64, working_dtype
+from stoker.ir.dtypes import ARITHMETIC, BOOL, HALVES, INT64, INTEGERS, UINT8, working_dtype
 from stoker.ir.folding import known_formula
 from stoker.ir.graph import Node, Value
 from stoker.ir.operations import identity_of
@@ -125,7 +125,7 @@ class Lowering:
                 found.append(formula)
                 continue
             raw = self.at(value, index, mask)
-            if _is_clipped_to(raw, extent):
+            if _is_clipped_to(raw, extent) or _is_code_below(raw, extent):
                 found.append(Lookup(raw, extent).size)
                 continue
             zero, length = literal(0, INT64), position(extent, INT64)
@@ -150,6 +150,16 @@ def _is_clipped_to(index: Scalar, extent: Size) -> bool:
         case Apply(op="min", arguments=(Apply(op="max", arguments=(_, low)), high)):
             return all((size := limit(each)) is not None and sizes.within(size, extent) for each in (low, high))
     return False
+
+
+def _is_code_below(index: Scalar, extent: Size) -> bool:
+    """Whether it is a byte, or the low bits of a word, that cannot reach the extent."""
+    match index:
+        case Apply(op="cast", arguments=(x,)) if x.dtype in INTEGERS and index.dtype == INT64:
+            return _is_code_below(x, extent)
+        case Apply(op="and", arguments=(_, Literal() as mask)):
+            return sizes.within(int(mask.value), extent)
+    return index.dtype == UINT8 and sizes.within(255, extent)
 
 
 def _checked(value: Scalar, condition: Scalar, mask: Size, fault: Fault) -> Scalar:

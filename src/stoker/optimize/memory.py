@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 
-from stoker.ir import functions, sizes
+from stoker.ir import encoded, functions, sizes
 from stoker.ir.dtypes import DType
 from stoker.ir.graph import Value
 from stoker.ir.sizes import Shape
-from stoker.ir.trace import Trace
+from stoker.ir.storage import stored_dtype
+from stoker.ir.trace import Trace, emit
 from stoker.loops.buffers import Buffer, Placement, Storage, ordered_strides, whole
 from stoker.optimize import indexing
 
@@ -52,24 +53,41 @@ class Memory:
         space = indexing.Space.over(value.shape)
         source, index = value, space.index
         while (placement := self.locate(source)) is None:
+            if not self._at_load and encoded.is_decoded(source):
+                return strided(whole(self.weight(source, source.dtype)), index, value.shape, space)
             if source.node is None or not indexing.is_view(source):
                 return None
             index = indexing.source_index(source.node, index)
             source = source.node.inputs[0]
         return placement if source is value else strided(placement, index, value.shape, space)
 
+    def keep_as_stored(self, table: Value) -> None:
+        """A constant that is only looked up need be no wider in memory than in the file."""
+        if table.array is not None and table not in self.placements:
+            self.placements[table] = whole(self.weight(table, stored_dtype(table)))
+
     def weight(self, constant: Value, dtype: DType) -> Buffer:
-        """A constant, row-major."""
+        """A constant, or what is decoded from constants, row-major."""
         if self._at_load:
-            stored = Buffer(constant.dtype, constant.shape, Storage.CONSTANT, array=constant.array)
-            return self._weights.setdefault(constant, stored)
+            return self._weights.setdefault(constant, in_file(constant))
         return self.packed(constant, lambda x: functions.cast(x, dtype))
 
     def packed(self, constant: Value, arrange: Callable[[Value], Value]) -> Buffer:
+        decoding = encoded.derivation(constant)
+        assert decoding is not None
         with Trace(fold=False) as trace:
-            content = arrange(constant)
+            copies: dict[Value, Value] = {}
+            for node in decoding.nodes:
+                copies[node.output] = emit(node.primitive, *(copies.get(x, x) for x in node.inputs))
+            content = arrange(copies.get(constant, constant))
             recipe = trace.finish((), [content])
-        others = [x.array.tobytes() for x in recipe.captured() if x is not constant and x.array is not None]
+        own = {constant, *decoding.captured()}
+        others = [x.array.tobytes() for x in recipe.captured() if x not in own and x.array is not None]
         name = constant.names[0] if constant.names else ""
         weight = Buffer(content.dtype, content.shape, Storage.WEIGHT, name, recipe)
+        assert weight.per_byte == 1 or content is constant, "no kernel writes packed elements"
         return self._weights.setdefault((constant, str(recipe), *others), weight)
+
+
+def in_file(constant: Value) -> Buffer:
+    return Buffer(stored_dtype(constant), constant.shape, Storage.CONSTANT, array=constant.array)

@@ -5,10 +5,11 @@ from __future__ import annotations
 import itertools
 from collections.abc import Mapping, Sequence
 
-from stoker.ir import functions, sizes
+from stoker.ir import encoded, functions, sizes
 from stoker.ir import primitives as p
 from stoker.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOATS, HALVES, DType, working_dtype
 from stoker.ir.graph import Graph, Node, Value
+from stoker.ir.storage import fits_exactly
 from stoker.ir.trace import emit, retrace
 from stoker.optimize.flow import is_anchor, upstream_of, users_of, viewed, views_behind
 from stoker.optimize.precision_ranges import Range, Ranges
@@ -135,12 +136,13 @@ class _Chosen(Widths):
             for node, dtype in self._multipliers.items()
             for x in node.inputs[:3]
             if self.multiplied(node, x) != dtype != x.dtype and self.stored(viewed(x)) != dtype and x not in self._exact
+            if x.array is None or x.dtype != FLOAT32 or not fits_exactly(x.array, dtype)
         }
         """What a GPU would round to FP16 on its way into a multiplier, where a CPU multiplies in float32."""
 
     def stored(self, value: Value) -> DType:
         node = value.node
-        if node is None or value.dtype not in (FLOAT32, FLOAT16):
+        if node is None or value.dtype not in (FLOAT32, FLOAT16) or encoded.is_decoded(value):
             return value.dtype
         if (pinned := self._pinned_type(value)) is not None:
             return pinned
@@ -157,6 +159,10 @@ class _Chosen(Widths):
         # A lone vector, such as a run-time scale, saves no time in FP16 and may be too small for it.
         is_vector = isinstance(value.count, int) and value.count in (1, *value.shape)
         return FLOAT16 if wanted == FLOAT16 and is_activation and not is_vector else FLOAT32
+
+    def is_coarse(self, value: Value) -> bool:
+        is_half = value.node is not None and (self._pinned_type(value) or self._wanted(value.node)) in HALVES
+        return is_half and value in self._leading and (value not in self._precise or value in self._operands)
 
     def multiplied(self, anchor: Node, operand: Value) -> DType:
         dtype = self._multipliers.get(anchor, operand.dtype)

@@ -6,8 +6,9 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+from stoker.ir import encoded
 from stoker.ir import primitives as p
-from stoker.ir.dtypes import FLOATS, INTEGERS, extremes
+from stoker.ir.dtypes import FLOATS, INT32, INTEGERS, extremes
 from stoker.ir.graph import Node, Value
 
 
@@ -27,6 +28,7 @@ class Bounds(NamedTuple):
         return Bounds(1 / self.high, 1 / self.low) if self.low > 0 or self.high < 0 else Bounds()
 
 
+_SUB_BYTE_CODES = Bounds(-8, 15)
 _FIXED = {
     **dict.fromkeys(("tanh", "erf", "sin", "cos"), Bounds(-1, 1)),
     "sigmoid": Bounds(0, 1),
@@ -36,6 +38,8 @@ _FIXED = {
 
 def bounds_of_result(node: Node, bounds: Callable[[Value], Bounds]) -> Bounds:
     match node.primitive:
+        case p.Map("cast") if node.inputs[0].dtype == INT32 and encoded.is_decoded(node.inputs[0]):
+            return _SUB_BYTE_CODES
         case p.Map("cast") if (source := node.inputs[0].dtype) not in FLOATS:
             # Wider integers that become floats are masks, as a rule.
             return Bounds(*extremes(source)) if source in INTEGERS and source.itemsize <= 2 else Bounds(0, 1)

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from stoker.ir import encoded
 from stoker.ir import primitives as p
 from stoker.ir.dtypes import FLOATS, INT32, Array
 from stoker.ir.graph import Graph, Node, Value
@@ -21,6 +22,7 @@ _LARGEST_GATE = 64
 """A factor that cannot exceed this only lets an activation through, or holds it back."""
 _NORMALISED = Bounds(-8, 8)
 _SMALLEST_WEIGHT = float(np.finfo(np.float16).smallest_normal)
+_LARGEST_CODE = 255
 _BOUNDING = frozenset({"tanh", "sigmoid", "erf", "sin", "cos", "atan", "log"})
 
 
@@ -62,6 +64,7 @@ class Ranges:
         self._known: dict[Value, Range] = {}
         self._bounds: dict[Value, Bounds] = {}
         self._statistics: set[Value] = set()
+        self._decoded: set[Value] = set()
         for value in graph.inputs:
             self._known[value] = self._measured(value, Range.PRECISE)
         self._judge(graph)
@@ -81,7 +84,10 @@ class Ranges:
                     self._statistics.add(value)
                 if value.dtype in FLOATS:
                     self._bounds[value] = bounds_of_result(node, self._bounds_of)
-                    self._known[value] = self._measured(value, self._of_result(node))
+                    if encoded.is_decoded(value):
+                        self._decoded.add(value)
+                    else:
+                        self._known[value] = self._measured(value, self._of_result(node))
 
     def _judge_rounds(self, body: Graph, initial: tuple[Value, ...]) -> None:
         """A carried value is as wide as what any round gives it."""
@@ -99,14 +105,26 @@ class Ranges:
         return self._bounds.get(value, Bounds())
 
     def __getitem__(self, value: Value) -> Range:
-        if value not in self._known and value.array is not None and value.dtype in FLOATS:
-            self._known[value] = Range.CONSTANT if _peak(value.array) <= FP16_MAX else Range.UNBOUNDED
+        if value not in self._known and self._is_constant(value) and value.dtype in FLOATS:
+            self._known[value] = Range.CONSTANT if self._peak_of(value) <= FP16_MAX else Range.UNBOUNDED
         return self._known.get(value, Range.PRECISE)
+
+    def _is_constant(self, value: Value) -> bool:
+        return value.array is not None or value in self._decoded
+
+    def _peak_of(self, constant: Value) -> float:
+        """Encoded weights are decoded only if their bounds come near an end of FP16's range."""
+        bound = self._bounds_of(constant).peak
+        if constant.array is None and not _SMALLEST_WEIGHT * _LARGEST_CODE <= bound <= FP16_MAX:
+            array = encoded.derived_array(constant)
+            assert array is not None
+            self._bounds[constant] = Bounds(-_peak(array), _peak(array))
+        return self._bounds_of(constant).peak if constant.array is None else _peak(constant.array)
 
     def fits_multiplier(self, anchor: Node) -> bool:
         """Whether an anchor's operands keep their meaning in FP16. An attention's bias is never narrowed."""
         operands = anchor.inputs[:3]
-        vanishes = any(x.array is not None and 0 < _peak(x.array) < _SMALLEST_WEIGHT for x in operands)
+        vanishes = any(self._is_constant(x) and 0 < self._peak_of(x) < _SMALLEST_WEIGHT for x in operands)
         return not vanishes and all(self[x] is not Range.UNBOUNDED for x in operands)
 
     def _measured(self, value: Value, judged: Range) -> Range:
@@ -133,7 +151,7 @@ class Ranges:
                 return Range.UNBOUNDED
             case p.Pad():
                 return self[node.inputs[0]] if self._is_pooling_pad(node) else self._widest(node.inputs)
-            case p.Gather() if node.inputs[0].array is not None:
+            case p.Gather() if self._is_constant(node.inputs[0]):
                 return max(Range.ACTIVATION, self[node.inputs[0]])
             case p.If() | p.Loop():
                 return self._widest(tuple(value for body in node.primitive.bodies for value in body.outputs))
@@ -142,7 +160,9 @@ class Ranges:
     def _has_no_weights(self, anchor: Node) -> bool:
         """Whether it multiplies two activations, as a Gram matrix does. An attention's softmax bounds its own."""
         x, w = map(viewed, anchor.inputs[:2])
-        if isinstance(anchor.primitive, p.Attention) or x.array is not None or (w.node is None and w is not x):
+        if isinstance(anchor.primitive, p.Attention) or self._is_constant(x) or self._is_constant(w):
+            return False
+        if w.node is None and w is not x:
             return False
         return all(self._bounds_of(operand).peak > _LARGEST_GATE for operand in (x, w))
 

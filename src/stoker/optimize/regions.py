@@ -5,20 +5,22 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from stoker.ir import composites, shaping, sizes
+from stoker.ir import composites, encoded, shaping, sizes
 from stoker.ir import primitives as p
-from stoker.ir.dtypes import DType, working_dtype
+from stoker.ir.dtypes import HALVES, INT8, UINT8, DType, working_dtype
 from stoker.ir.graph import Node, Origin, Pins, Value
 from stoker.ir.operations import identity_of
 from stoker.ir.sizes import Shape, Size, Symbol
+from stoker.ir.storage import SUB_BYTE, stored_dtype
 from stoker.ir.trace import Trace, placeholder
 from stoker.loops import scalars
 from stoker.loops.attention import Scores, plain_attention
 from stoker.loops.buffers import Buffer, Placement, whole
+from stoker.loops.contraction import axes_over
 from stoker.loops.keys import fingerprint
 from stoker.loops.merging import merge_axes
 from stoker.loops.nests import Nest, Store, parts_of, store
-from stoker.loops.regions import Operand, Region, StoredTensor
+from stoker.loops.regions import Decoding, Operand, Region, StoredTensor
 from stoker.loops.scalars import Accumulator, Gate, Load, Reduction, Scalar
 from stoker.optimize import indexing
 from stoker.optimize.fusion import epilogue_indices
@@ -27,6 +29,9 @@ from stoker.optimize.indexing import Space
 from stoker.optimize.lowering import Lowering
 from stoker.optimize.memory import Memory
 from stoker.optimize.scores import lower_scores
+
+_FEWEST_KEPT_HALVES = 1 << 16
+"""Fewer weights stay in a core's own cache as float32."""
 
 
 def nest_over(space: Space, order: Sequence[int], stores: Sequence[Store]) -> Nest:
@@ -58,9 +63,27 @@ class _Operand(Operand):
         return self._memory.packed(self._value, arrange)
 
 
-def operand(value: Value, dtype: DType, placement: Placement | None, memory: Memory) -> Operand:
+def operand(
+    value: Value, dtype: DType, placement: Placement | None, memory: Memory, *, stays_encoded: bool = False
+) -> Operand:
     """An operand in memory, or with no placement a constant."""
-    return _Operand(value, dtype, placement, memory)
+    made = _Operand(value, dtype, placement, memory)
+    made.decoding = _decoding(value, memory) if stays_encoded else None
+    return made
+
+
+def _decoding(value: Value, memory: Memory) -> Decoding | None:
+    """None for 8-bit floats, whose table is too long to look up in registers."""
+    graph = encoded.derivation(value)
+    assert graph is not None
+    codes = {node.inputs[0].dtype for node in graph.nodes if encoded.starts_decoding(node.primitive, node.inputs)}
+    is_half = value.array is not None and value.array.size >= _FEWEST_KEPT_HALVES and stored_dtype(value) in HALVES
+    if codes.isdisjoint({INT8, UINT8, *SUB_BYTE}) and not is_half:
+        return None
+    stand_ins = {x: whole(Buffer(stored_dtype(x), x.shape)) for x in ([value] if is_half else graph.captured())}
+    axes, index = axes_over(value.shape)
+    constants = {at.buffer: _Operand(x, at.buffer.dtype, None, memory) for x, at in stand_ins.items()}
+    return Decoding(axes, Lowering(stand_ins.get).at(value, index), constants)
 
 
 class _Region(Region):
@@ -88,7 +111,8 @@ class _Region(Region):
         return ()
 
     def _described_operands(self) -> list[object]:
-        return [(x.dtype, x.shape) if x.is_constant else (x.dtype, x.placement) for x in self.operands]
+        described = [(x.dtype, x.shape) if x.is_constant else (x.dtype, x.placement) for x in self.operands]
+        return [*described, *((x.decoding.axes, x.decoding.value) for x in self.operands if x.decoding)]
 
 
 class NestRegion(_Region):

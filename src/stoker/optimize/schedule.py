@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from stoker.ir import composites, sizes
+from stoker.ir import composites, encoded, sizes
 from stoker.ir import primitives as p
-from stoker.ir.dtypes import DType
+from stoker.ir.dtypes import FLOAT16, FLOAT32, DType
 from stoker.ir.graph import Graph, Model, Node, Value
 from stoker.ir.sizes import Size, Symbol
 from stoker.ir.trace import retrace
 from stoker.loops import scalars
 from stoker.loops.buffers import Buffer, Placement, Storage, whole
+from stoker.loops.hints import size_hint
 from stoker.loops.nests import Nest, store
 from stoker.loops.regions import Operand, Region, StoredTensor
 from stoker.loops.steps import (
@@ -41,6 +42,9 @@ from stoker.optimize.memory import Memory, laid_out, row_major
 from stoker.optimize.recurrences import recurrent_region
 from stoker.optimize.regions import AnchoredRegion, AttentionRegion, NestRegion, RowRegion, nest_over
 from stoker.optimize.widths import Widths
+
+_FEW_QUERIES = 16
+"""They make one tile."""
 
 
 def expand_composites(graph: Graph) -> Graph:
@@ -96,6 +100,9 @@ class _Scheduler:
         self.graph, self.memory, self.hints, self.widths = graph, memory, hints, widths
         self.fusion = fuse(graph, hints)
         self.users = users_of(graph)
+        for node in graph.nodes:
+            if isinstance(node.primitive, p.Gather) and len(self.users[node.inputs[0]]) == 1:
+                memory.keep_as_stored(node.inputs[0])
         self.steps: list[Step] = []
         self.open_nest: tuple[Step, OpenNest] | None = None
         self.reserved: dict[Value, Placement] = {}
@@ -186,7 +193,8 @@ class _Scheduler:
 
     def _dense(self, value: Value) -> Placement:
         placement = self.memory.locate_view(value)
-        if placement is not None and layout.is_dense(placement) and placement.buffer.dtype == value.dtype:
+        is_plain = placement is not None and (placement.buffer.dtype, placement.buffer.per_byte) == (value.dtype, 1)
+        if placement is not None and is_plain and layout.is_dense(placement):
             return placement
         return self._copied(value, value.dtype, range(value.rank))
 
@@ -197,15 +205,24 @@ class _Scheduler:
 
     def _operand(self, anchor: Node, number: int) -> Operand:
         value, primitive = anchor.inputs[number], anchor.primitive
-        placement = None if value.array is not None else self.memory.locate_view(value)
         dtype = self.widths.multiplied(anchor, value)
+        if value.array is not None or encoded.is_decoded(value):
+            stays_encoded = isinstance(primitive, p.MatMul) and number == 1
+            return regions.operand(value, dtype, None, self.memory, stays_encoded=stays_encoded)
+        placement = self.memory.locate_view(value)
         fits = placement is not None and (
             (layout.suits(primitive, number, placement) and placement.buffer.dtype == dtype)
             or layout.is_stem_input(primitive, number, placement)
+            or (layout.suits(primitive, number, placement) and self._is_read_once(anchor, number, placement, dtype))
         )
-        if value.array is None and not fits:
+        if not fits:
             placement = self._copied(value, dtype, indexing.natural_order(primitive, value.rank))
         return regions.operand(value, dtype, placement, self.memory)
+
+    def _is_read_once(self, anchor: Node, number: int, placement: Placement, dtype: DType) -> bool:
+        """Whether these are keys or values for so few queries that rounding them is better done as they are read."""
+        is_cache = isinstance(anchor.primitive, p.Attention) and number > 0 and placement.buffer.dtype == FLOAT32
+        return is_cache and dtype == FLOAT16 and size_hint(anchor.output.shape[2], self.hints) <= _FEW_QUERIES
 
     # Regions
 

@@ -13,6 +13,10 @@ class Widths:
         """The type of the value in memory, should fusion put it there."""
         return value.dtype
 
+    def is_coarse(self, value: Value) -> bool:
+        """Whether it is an activation on its way to a product of 16 bits, and needs no more digits than FP16 has."""
+        return False
+
     def multiplied(self, anchor: Node, operand: Value) -> DType:
         """The type in which a MatMul, Conv or Attention takes an operand."""
         return operand.dtype

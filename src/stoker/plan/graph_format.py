@@ -3,6 +3,9 @@
 A node names its primitive's class, and gives that class's fields. A value is a number, counted in the order in which
 the document introduces values. A size is an integer, or a list of terms `[coefficient, atom, ...]`. An atom is a
 position in "atoms", or the negative number -1 - k for axis k of an `Index` or `View`.
+
+A constant lies row-major at its "offset" in the weights. With "stored", its elements have that type there, and sub-byte
+ones are packed; without, each takes the whole bytes of its own type.
 """
 
 from __future__ import annotations
@@ -20,6 +23,7 @@ import numpy as np
 from stoker.ir import primitives, sizes
 from stoker.ir.graph import Graph, Model, Node, Origin, Pins, Primitive, TensorType, Value
 from stoker.ir.sizes import Atom, Expr, Operation, Size, Symbol
+from stoker.ir.storage import SUB_BYTE, stored_bytes, stored_dtype, unpack
 from stoker.ir.verify import InvalidGraphError, verify
 from stoker.plan.graph_checks import with_promises_checked
 from stoker.plan.graph_migrations import GRAPH_VERSION, READABLE_VERSIONS, migrate
@@ -125,8 +129,11 @@ class _Encoder:
 
     def _use(self, value: Value) -> Value:
         if value.array is not None and value not in self._constants:
-            offset = self._store.add(value.array)
+            stored = stored_dtype(value)
+            offset = self._store.add(value.array, stored)
             self._constants[value] = {"type": self._field(value.type), "names": value.names, "offset": offset}
+            if stored != value.dtype or stored in SUB_BYTE:
+                self._constants[value]["stored"] = stored.name
         return value
 
     def _node(self, node: Node) -> dict[str, Any]:
@@ -190,8 +197,13 @@ class _Decoder:
         shape, offset = [_checked(extent, int) for extent in kind.shape], _checked(constant["offset"], int)
         if min([offset, *shape]) < 0:
             raise ValueError("a constant has a negative size")
-        data = self._weights[offset : offset + math.prod(shape) * kind.dtype.itemsize]
-        self._introduce(Value(kind, array=data.view(kind.dtype).reshape(shape)), constant["names"])
+        data, count = self._weights[offset:], math.prod(shape)
+        if "stored" in constant:
+            stored = dtype_named(_checked(constant["stored"], str))
+            array = unpack(data[: stored_bytes(stored, count)], stored, count).astype(kind.dtype, copy=False)
+        else:
+            array = data[: count * kind.dtype.itemsize].view(kind.dtype)
+        self._introduce(Value(kind, array=array.reshape(shape)), constant["names"])
 
     def _introduce(self, value: Value, names: Any) -> Value:
         value.names += self._field(names, tuple[str, ...])

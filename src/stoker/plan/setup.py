@@ -67,7 +67,9 @@ def write_setup(
         for constant in preparation.constants:
             assert constant.array is not None
             destination = addresses[constant if preparation.launches else weight]
-            setup.add(Kind.SERVE, Request.READ, destination, store.add(constant.array), constant.array.nbytes)
+            setup.add(
+                Kind.SERVE, Request.READ, destination, store.add(constant.array, constant.dtype), _bytes_of(constant)
+            )
         launcher = Launcher(setup, kernels, host, addresses, setup.size)
         for launch in preparation.launches:
             launcher.launch(launch)

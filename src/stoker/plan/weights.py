@@ -6,7 +6,8 @@ from collections.abc import Hashable, Iterator
 
 import numpy as np
 
-from stoker.ir.dtypes import Array
+from stoker.ir.dtypes import Array, DType
+from stoker.ir.storage import SUB_BYTE, pack, stored_bytes
 from stoker.runtime.engine_file import ALIGNMENT
 from stoker.runtime.host import address_of
 
@@ -18,7 +19,7 @@ class WeightStore:
 
     def __init__(self) -> None:
         self.size = 0
-        self._places: dict[Hashable, tuple[int, Array]] = {}
+        self._places: dict[Hashable, tuple[int, Array, DType]] = {}
 
     @staticmethod
     def _key(array: Array) -> Hashable:
@@ -27,15 +28,17 @@ class WeightStore:
         layout = None if array.flags.c_contiguous else (array.shape, array.strides)
         return address_of(array), array.nbytes, layout
 
-    def add(self, array: Array) -> int:
-        """The offset at which the elements lie, in row-major order."""
-        key = self._key(array)
+    def add(self, array: Array, stored: DType) -> int:
+        """The offset at which the elements lie, in row-major order, packed or narrowed to their `stored` type."""
+        key = self._key(array), stored.name if stored != array.dtype or stored in SUB_BYTE else None
         if key not in self._places:
-            self._places[key] = self.size, array
-            self.size += array.nbytes + -array.nbytes % ALIGNMENT
+            self._places[key] = self.size, array, stored
+            count = stored_bytes(stored, array.size)
+            self.size += count + -count % ALIGNMENT
         return self._places[key][0]
 
     def pieces(self) -> Iterator[bytes | memoryview]:
-        for _, array in self._places.values():
-            yield np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-            yield bytes(-array.nbytes % ALIGNMENT)
+        for _, array, stored in self._places.values():
+            data = pack(array.astype(stored, copy=False)).view(np.uint8)
+            yield data.data
+            yield bytes(-data.size % ALIGNMENT)

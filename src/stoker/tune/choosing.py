@@ -37,6 +37,8 @@ _WORTH_REVISING = 1.05
 _WORTH_TRYING_FUSED = 1.5
 """Estimates err by less than this factor, so a fused kernel that they put further behind is not even compiled."""
 _MOST_TIMED_BYTES = 1 << 30
+_MOST_TIMED_WEIGHTS = 1 << 26
+"""NumPy packs the weights for a timing, and multiplies by them, which takes it seconds at this size."""
 _log = logging.getLogger("stoker")
 
 
@@ -189,6 +191,7 @@ class Chooser:
     def _is_worth_timing(self, run: Run, point: int) -> bool:
         hints = self.points[point].hints
         buffers = {buffer for region in run for buffer in (region.result.buffer, *region.reads)}
+        weights = sizes.total(sizes.product(x.shape) for region in run for x in region.operands if x.is_constant)
         if not (
             self.tuning.level > 0
             and self.points[point].is_timed
@@ -199,6 +202,7 @@ class Chooser:
             )
             and size_hint(sizes.total(map(operations, run)), hints) >= _LEAST_TIMED_OPERATIONS
             and size_hint(sizes.total(buffer.nbytes for buffer in buffers), hints) <= _MOST_TIMED_BYTES
+            and size_hint(weights, hints) <= _MOST_TIMED_WEIGHTS
         ):
             return False
         if self.can_time is None:

@@ -15,6 +15,7 @@ from stoker.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT64, FLOATS, INT64, IN
 from stoker.ir.evaluate import attention_weights, evaluate, evaluate_primitive, evaluate_size
 from stoker.ir.operations import OPERATIONS, compute, identity_of
 from stoker.ir.sizes import Size, Symbol
+from stoker.ir.storage import pack
 from stoker.loops import scalars
 from stoker.loops.attention import Scores
 from stoker.loops.buffers import Buffer, Placement
@@ -77,7 +78,7 @@ class Contents:
 
 def weight_content(weight: Buffer) -> Array:
     assert weight.recipe is not None
-    return np.ascontiguousarray(evaluate(weight.recipe, [])[0]).reshape(-1)
+    return pack(evaluate(weight.recipe, [])[0])
 
 
 class _Interpreter:

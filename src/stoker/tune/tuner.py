@@ -91,7 +91,18 @@ class _Assembler:
                 self._choice(run, min(points), functools.reduce(sizes.either, [limits[at] for at in points]))
             )
         certain = next((place for place, choice in enumerate(choices) if choice.guard.always_holds), None)
-        return (*choices, self._last_resort(run)) if certain is None else tuple(choices[: certain + 1])
+        if certain is not None:
+            return tuple(choices[: certain + 1])
+        is_partial = len(run) > 1 and chooser.winner(run, 0).takes_few_rows
+        return (*choices, *(self._separately(run) if is_partial else [self._last_resort(run)]))
+
+    def _separately(self, run: Run) -> Iterator[Choice]:
+        """Each region's own choices, in every combination."""
+        for each in itertools.product(*(self._choices((region,)) for region in run)):
+            aligned = dict.fromkeys(buffer for choice in each for buffer in choice.guard.aligned)
+            guard = Guard(sizes.product(choice.guard.condition for choice in each), tuple(aligned))
+            launches = tuple(launch for choice in each for launch in choice.launches)
+            yield Choice(" + ".join(choice.tactic for choice in each), guard, launches)
 
     def _runners_up(self, run: Run) -> list[Choice]:
         """Where estimates had to choose, the next best are kept, for the machine itself to time."""

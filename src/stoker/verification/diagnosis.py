@@ -55,7 +55,7 @@ def _suspect(item: Observation, want: Array, engine_precision: str) -> _Suspect:
 
 def diagnose(model: onnx.ModelProto, engine: Engine, found: Replay) -> Fault | None:
     """The first layer that errs more than its precision explains, or failing that the one that errs most."""
-    precision = engine.header["precision"]
+    precision = "int8" if "weight_type" in engine.header else engine.header["precision"]
     suspects = [_suspect(item, found.expected[name], precision) for name, item in found.observations.items()]
     if not suspects:
         return None

@@ -30,19 +30,27 @@ _BARS = {
     "bf16": Bar(5e-2, by_norm=True),
     "int8": Bar(0.15, by_norm=True),
     "fp8": Bar(0.15, by_norm=True),
+    "int4": Bar(0.4, by_norm=True),
 }
 _RANKING = ("NonMaxSuppression", "TopK")
 _CHOOSING = ("ArgMax", "ArgMin", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Round", "QuantizeLinear")
 _SIZES = ("smallest", "usual", "largest")
 
 
+def _rounds(node: onnx.NodeProto) -> bool:
+    return node.op_type.endswith("uantizeLinear") or any(
+        x.name == "accuracy_level" and x.i == 4 for x in node.attribute
+    )
+
+
 def _bar(model: onnx.ModelProto, engine: Engine, tolerance: float | None) -> Bar:
     """That of the lowest precision anywhere in the engine or the model."""
     kinds = {
         engine.header["precision"],
+        engine.header.get("weight_type"),
         *(word for pin in engine.header.get("pins", {}).values() for word in pin.values()),
     }
-    if any(node.op_type.endswith("uantizeLinear") for node in nodes_within(model.graph.node)):
+    if any(map(_rounds, nodes_within(model.graph.node))):
         kinds.add("rounded at run time")
     if any(tensor.data_type == onnx.TensorProto.FLOAT16 for tensor in model.graph.initializer):
         kinds.add("fp16")

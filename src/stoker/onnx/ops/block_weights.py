@@ -9,14 +9,16 @@ import numpy as np
 
 from stoker.errors import UnsupportedError
 from stoker.ir import functions, shaping, sizes
-from stoker.ir.dtypes import FLOAT32, INT64, UINT8, dtype_named
+from stoker.ir.dtypes import FLOAT32, INT64, UINT8, Array, dtype_named
 from stoker.ir.graph import Value
 from stoker.ir.narrow import convert
 from stoker.ir.sizes import Size
-from stoker.ir.trace import constant
+from stoker.ir.trace import constant, current
 from stoker.onnx.ops.quantization import dequantize, dequantize_linear
 from stoker.onnx.registry import contrib_op
+from stoker.runtime.host import address_of
 
+_INT8_LEVEL = 4
 _FP4 = [0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4]
 _NF4 = [
     *(-1.0, -0.6961928, -0.52507305, -0.39491749, -0.28444138, -0.18477343, -0.091050036, 0.0),
@@ -37,8 +39,12 @@ def _unpacked(packed: Value, bits: int, count: Size, *, centred: bool = False, h
         spread = (shaping.unsqueeze(packed, -1) >> constant(shifts)) & int(mask) ^ int(sign)
         codes = functions.bitcast(spread, dtype)
     else:
-        # Tracing folds nothing that grows this much.
-        codes = constant(((packed.array[..., None] >> shifts) & mask ^ sign).view(dtype))
+        # Tracing folds nothing that grows this much. An embedding and the product that it is tied to share their codes.
+        def spread_out(array: Array = packed.array) -> tuple[Value, ...]:
+            return constant(np.stack([array >> shift & mask ^ sign for shift in shifts], -1).view(dtype)), packed
+
+        place = address_of(packed.array), packed.shape, packed.array.strides
+        codes = current().once((place, dtype, high_first), spread_out)[0]
     length = packed.shape[-1] * len(shifts)
     shaping.require(sizes.less_equal(count, length), "a row of its weights holds {} codes, and not {}", length, count)
     return shaping.narrow(shaping.reshape(codes, (*packed.shape[:-1], length)), -1, 0, count)
@@ -67,18 +73,18 @@ def matmul_n_bits(
     def in_rows(x: Value) -> Value:
         return shaping.reshape(x, (N, x.count // N))
 
-    codes = shaping.swap_last_axes(_unpacked(in_rows(packed), bits, K, centred=zeros is None))
-    scales = shaping.swap_last_axes(in_rows(scales))
+    codes, scales = _unpacked(in_rows(packed), bits, K, centred=zeros is None), in_rows(scales)
     if zeros is not None:
-        zeros = _unpacked(in_rows(zeros), bits, scales.shape[0]) if zeros.dtype == UINT8 else in_rows(zeros)
-        zeros = shaping.swap_last_axes(zeros)
+        zeros = _unpacked(in_rows(zeros), bits, scales.shape[1]) if zeros.dtype == UINT8 else in_rows(zeros)
     if groups is None:
-        weights = dequantize_linear(codes, scales, zeros, axis=0, block_size=block_size)
+        weights = dequantize_linear(codes, scales, zeros, axis=1, block_size=block_size)
     else:
         rows = shaping.narrow(functions.cast(groups, INT64), 0, 0, K)
-        zeros = None if zeros is None else shaping.take(zeros, rows, 0)
-        weights = dequantize(codes, shaping.take(scales, rows, 0), zeros)
-    y = functions.matmul(a, functions.cast(weights, a.dtype))
+        zeros = None if zeros is None else shaping.take(zeros, rows, 1)
+        weights = dequantize(codes, shaping.take(scales, rows, 1), zeros)
+    y = functions.matmul(
+        a, shaping.swap_last_axes(functions.cast(weights, a.dtype)), rounds_a=accuracy_level == _INT8_LEVEL
+    )
     return y if bias is None else y + bias
 
 

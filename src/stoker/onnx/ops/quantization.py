@@ -35,7 +35,7 @@ def quantize(x: Value, scale: Value | None, zero: Value | None, dtype: DType, *,
 
 def dequantize(x: Value, scale: Value, zero: Value | None) -> Value:
     """`(cast(x) - zero) * scale`, in float32."""
-    # Weights stay bytes for now, so that a rule can multiply them as such. Those that it leaves are folded after it.
+    # Even small weights stay bytes for now, so that a rule can multiply them as such. See `ir.encoded` for the rest.
     with folding_constants(x.dtype not in (INT8, UINT8, FLOAT8) or x.rank < 2):
         y = convert(x, FLOAT32)
     if zero is not None and not is_zero(convert(zero, FLOAT32)):
@@ -83,7 +83,8 @@ def quantize_linear(
 def dequantize_linear(
     x: Value, scale: Value, zero: Value | None = None, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0
 ) -> Value:
-    zero = None if zero is None else _placed(zero, x, axis, block_size)
+    is_symmetric = zero is None or (zero.array is not None and not zero.array.astype(FLOAT32).any())
+    zero = None if zero is None or is_symmetric else _placed(zero, x, axis, block_size)
     y = dequantize(x, _placed(scale, x, axis, block_size), zero)
     return convert(y, dtype_of(output_dtype) if output_dtype else scale.dtype)
 

@@ -12,6 +12,7 @@ from stoker.ir.trace import emit, originating, retrace
 from stoker.optimize.flow import graphs_in, users_of
 from stoker.optimize.gates import column_axis
 from stoker.optimize.rules.driver import log_rewrite, merged_origin, op_of
+from stoker.optimize.rules.joining import joinable, joined
 from stoker.optimize.rules.operands import weight_axis
 
 
@@ -37,8 +38,8 @@ def _pairs(graph: Graph) -> list[list[Node]]:
         for node in inner.nodes:
             if isinstance(node.primitive, p.MatMul | p.Conv) and column_axis(node) is not None:
                 x, w = node.inputs
-                if w.array is not None and node.origin.pins.output_type is None:
-                    alike[x, node.primitive, node.origin.pins, w.dtype, w.shape].append(node)
+                if (spelling := joinable(w, weight_axis(node))) and node.origin.pins.output_type is None:
+                    alike[x, node.primitive, node.origin.pins, spelling, w.shape].append(node)
         pairs += [pair for pair in alike.values() if len(pair) == 2 and _meet(pair, users, order)]
     return pairs
 
@@ -53,7 +54,7 @@ def merge_gates(graph: Graph) -> Graph:
             origin, width = merged_origin(pair, node), node.output.shape[axis]
             log_rewrite("merge_gates", origin)
             with originating(origin):
-                weights = shaping.concat([anchor.inputs[1] for anchor in pair], weight_axis(node))
+                weights = joined([anchor.inputs[1] for anchor in pair], weight_axis(node))
                 both = emit(node.primitive, inputs[0], weights)
                 halves.update((each, shaping.narrow(both, axis, at * width, width)) for at, each in enumerate(pair))
         return [halves[node]] if node in halves else None

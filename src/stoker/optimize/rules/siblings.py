@@ -11,11 +11,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from stoker.ir import primitives as p
-from stoker.ir import shaping
+from stoker.ir import shaping, sizes
 from stoker.ir.dtypes import Array
 from stoker.ir.graph import Graph, Node, Value
 from stoker.ir.trace import constant, emit, originating, retrace
 from stoker.optimize.flow import graphs_in, users_of
+from stoker.optimize.rules import joining
 from stoker.optimize.rules.driver import log_rewrite, merged_origin, op_of
 from stoker.optimize.rules.operands import along, as_vector, channel_axis, split_constant, weight_axis
 
@@ -37,9 +38,7 @@ class _Branch:
 
     @property
     def width(self) -> int:
-        weights = self.anchor.inputs[1].array
-        assert weights is not None
-        return int(weights.shape[weight_axis(self.anchor)])
+        return int(sizes.bounds(self.anchor.inputs[1].shape[weight_axis(self.anchor)])[1])
 
     def wiring(self) -> list[list[int | None]]:
         """For each operand in the tail: which value of the branch it is, or None for a constant."""
@@ -49,16 +48,15 @@ class _Branch:
     def likeness(self) -> Hashable:
         """Equal for branches that can be merged."""
         x, w = self.anchor.inputs
-        depth = shaping.with_extent(w.shape, weight_axis(self.anchor))
         steps = tuple(node.primitive for node in self.tail), tuple(map(tuple, self.wiring()))
-        return x, self.anchor.primitive, self.anchor.origin.pins, w.dtype, depth, steps
+        return x, self.anchor.primitive, self.anchor.origin.pins, joining.joinable(w, weight_axis(self.anchor)), steps
 
 
 def _branch_at(anchor: Node, users: Mapping[Value, Sequence[Node | None]], order: Mapping[Node, int]) -> _Branch | None:
     """The anchor's branch, unless merging would cost it a part of its epilogue or its place in memory."""
     primitive = anchor.primitive
     is_plain = isinstance(primitive, p.MatMul) or (isinstance(primitive, p.Conv) and primitive.groups == 1)
-    if not is_plain or anchor.inputs[1].array is None or anchor.origin.pins.output_type is not None:
+    if not is_plain or anchor.origin.pins.output_type or not joining.joinable(anchor.inputs[1], weight_axis(anchor)):
         return None
     nodes, waiting = [anchor], set(users[anchor.output])
     while any(op_of(user) for user in waiting):
@@ -100,7 +98,7 @@ def _merge(family: Sequence[_Branch], x: Value) -> list[Value]:
         whole = np.concatenate(list(map(np.broadcast_to, vectors, widths)))
         return constant(whole[0] if (whole == whole[0]).all() else whole.reshape(along(axis, x.rank)))
 
-    weights = shaping.concat([branch.anchor.inputs[1] for branch in family], weight_axis(first.anchor))
+    weights = joining.joined([branch.anchor.inputs[1] for branch in family], weight_axis(first.anchor))
     values = [emit(first.anchor.primitive, x, weights)]
     if any(branch.addition for branch in family):
         biases = (split_constant(branch.addition) if branch.addition else None for branch in family)

@@ -7,7 +7,7 @@ import dataclasses
 import ml_dtypes
 import numpy as np
 
-from stoker.ir import functions, shaping, sizes
+from stoker.ir import encoded, functions, shaping, sizes
 from stoker.ir import primitives as p
 from stoker.ir.dtypes import FLOAT16, FLOATS, Array, working_dtype
 from stoker.ir.graph import Node, Value
@@ -132,8 +132,8 @@ def keep_rows_in_order(match: Match, a: Value, b: Value) -> Value | None:
 @rule(p.MatMul)
 def fold_batch_into_rows(match: Match, a: Value, b: Value) -> Value | None:
     """Matrices that are all multiplied by one constant are the rows of one taller matrix."""
-    if a.rank == 2 or b.array is None or any(extent != 1 for extent in b.shape[:-2]):
+    if a.rank == 2 or any(extent != 1 for extent in b.shape[:-2]) or (b.array is None and not encoded.is_decoded(b)):
         return None
     rows = shaping.reshape(a, (sizes.product(a.shape[:-1]), a.shape[-1]))
-    weights = constant(b.array.reshape(b.array.shape[-2:]))
+    weights = shaping.reshape(b, b.shape[-2:]) if b.array is None else constant(b.array.reshape(b.array.shape[-2:]))
     return shaping.reshape(emit(match.node.primitive, rows, weights), match.node.output.shape)

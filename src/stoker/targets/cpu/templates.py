@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from stoker.ir import sizes
-from stoker.loops.contraction import contraction_of
+from stoker.loops.contraction import Contraction, contraction_of
 from stoker.loops.kernels import Candidate
+from stoker.loops.nests import count_of
 from stoker.loops.prologue import with_prologue
 from stoker.loops.regions import Region
 from stoker.targets.cpu.attention.kernel import attention_candidates
+from stoker.targets.cpu.gemm.arithmetic import FLOATS, widened
+from stoker.targets.cpu.gemm.block_dot import block_dot_candidates
 from stoker.targets.cpu.gemm.bottleneck import bottleneck_candidates
+from stoker.targets.cpu.gemm.decoding import GEMV_ROWS, WeightVectors, decoding_candidates
 from stoker.targets.cpu.gemm.depthwise import depthwise_candidates, is_depthwise
 from stoker.targets.cpu.gemm.direct import direct_candidates
 from stoker.targets.cpu.gemm.toeplitz import toeplitz_candidates
@@ -39,7 +45,23 @@ def candidates(region: Region, setting: Setting) -> Iterator[Candidate]:
         if conv:
             yield from winograd_candidates(region, conv, window, setting)
             yield from toeplitz_candidates(region, conv, window, setting)
+        yield from _contraction_candidates(contraction, setting)
+
+
+def _contraction_candidates(contraction: Contraction, setting: Setting) -> Iterator[Candidate]:
+    a, b = contraction.a.operand, contraction.b.operand
+    # Weights that merely fit 16 bits are widened at load, unless the rows are so few that memory sets the pace.
+    is_worth_decoding = b.array is None or setting.hint(count_of(contraction.m)) <= GEMV_ROWS
+    if not (is_worth_decoding and b.decoding and widened(a.dtype, b.dtype) is FLOATS):
         yield from direct_candidates(contraction, setting)
+        return
+    weights = WeightVectors(contraction, b.decoding, setting)
+    rounding = list(block_dot_candidates(contraction, weights, setting)) if contraction.rounds_a else []
+    yield from rounding
+    # Timings must not decide whether A is rounded.
+    yield from (
+        replace(x, cost=math.inf) if rounding else x for x in decoding_candidates(contraction, weights, setting)
+    )
 
 
 def joint_candidates(regions: Sequence[Region], setting: Setting) -> Iterator[Candidate]:
@@ -48,4 +70,4 @@ def joint_candidates(regions: Sequence[Region], setting: Setting) -> Iterator[Ca
         # A prologue is computed while its operand is packed, so it saves a pass only where that has to happen anyway.
         is_packed = contraction.a.is_padded or not contraction.b.operand.is_stored
         if is_packed and sizes.static(contraction.window) is not None:
-            yield from direct_candidates(contraction, setting)
+            yield from _contraction_candidates(contraction, setting)

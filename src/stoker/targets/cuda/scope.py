@@ -6,7 +6,7 @@ import copy
 from collections.abc import Iterable, Mapping, Sequence
 
 from stoker.ir import sizes
-from stoker.ir.dtypes import BOOL, FLOAT32, DType
+from stoker.ir.dtypes import BOOL, FLOAT32, INT32, DType
 from stoker.ir.sizes import Atom, Expr, Operation, Size, Symbol
 from stoker.loops import scalars
 from stoker.loops.nests import Store
@@ -202,6 +202,8 @@ class Scope:
                 scalar in self.approximable and self.gpu.has_fast_tanh and (x := silu_argument(scalar))
             ):
                 return self.emit("fast_silu({})", self._scalars[x])
+            case Apply(op="xor", arguments=(Apply(op="and") as masked, _)) if scalar.dtype == INT32:
+                return self.emit("and_xor({}, {}, {})", *(self._scalars[x] for x in masked.arguments), operands[1])
             case Apply() if scalar not in self.approximable and may_cancel(scalar):
                 factors = ([self._scalars[x] for x in product.operands] for product in scalar.arguments)
                 products = (self.emit("rounded_product({}, {})", *pair) for pair in factors)

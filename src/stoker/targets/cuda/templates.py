@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
+from stoker.ir import sizes
 from stoker.ir.primitives import Attention, Conv, MatMul
 from stoker.loops.contraction import Contraction, contraction_of
 from stoker.loops.kernels import Candidate
@@ -13,9 +14,11 @@ from stoker.loops.nests import count_of
 from stoker.loops.prologue import with_prologue
 from stoker.loops.regions import Region
 from stoker.targets.cuda.attention.search import attention_candidates
+from stoker.targets.cuda.gemm import gemv
 from stoker.targets.cuda.gemm.arithmetic import Arithmetic, arithmetic_for
 from stoker.targets.cuda.gemm.depthwise import depthwise_candidates, is_depthwise
 from stoker.targets.cuda.gemm.first_layer import first_layer_gemms
+from stoker.targets.cuda.gemm.offers import offered_for
 from stoker.targets.cuda.gemm.operands import Gemm, gemm_of
 from stoker.targets.cuda.gemm.search import any_size, gemm_candidates
 from stoker.targets.cuda.gemm.separable import fused_gemm
@@ -63,7 +66,7 @@ def _candidates(region: Region, arithmetic: Arithmetic | None, setting: Setting)
         own = simt.attention_candidates(region, region.scores, multiplier, setting) if multiplier else []
         yield from own
         others = attention_candidates(region, region.scores, arithmetic, setting)
-        yield from (each for each in others if not own or each.cost == math.inf)
+        yield from (each for each in others if not own or each.cost == math.inf or "split-kv" in each.name)
     else:
         plain = nest_candidates(region.nests, setting.hints, setting.gpu)
         yield from (replace(each, is_fallback=True) for each in plain)
@@ -74,7 +77,7 @@ def _contraction_candidates(contraction: Contraction, arithmetic: Arithmetic, se
         yield from simt.contraction_candidates(contraction, multiplier, setting)
         return
     for gemm in (gemm_of(contraction, arithmetic), *first_layer_gemms(contraction, arithmetic)):
-        yield from gemm_candidates(gemm, setting)
+        yield from offered_for(gemm, setting)
 
 
 def plain_gemm(region: Region, setting: Setting) -> Gemm | None:
@@ -87,10 +90,16 @@ def joint_candidates(regions: Sequence[Region], setting: Setting) -> Iterator[Ca
     if not (arithmetic := _arithmetic(regions[-1], setting)):
         return
     multiplier = _multiplier(arithmetic, setting)
-    if gemm := fused_gemm(regions, packing_for(multiplier) if multiplier else arithmetic.unsplit()):
+    packing = packing_for(multiplier) if multiplier else arithmetic.unsplit()
+    if gemm := fused_gemm(regions, packing):
         if multiplier:
             yield from () if gemm.expansion else simt.gemm_candidates(gemm, multiplier, setting)
             return
         yield from _tolerating(arithmetic, gemm_candidates(gemm, setting))
     elif len(regions) == 2 and not is_depthwise(regions[1]) and (contraction := with_prologue(*regions)):
         yield from _tolerating(arithmetic, _contraction_candidates(contraction, arithmetic, setting))
+    elif len(regions) == 2 and isinstance(regions[1].anchor, MatMul) and regions[1].operands[1].is_constant:
+        is_few = setting.hint(sizes.product(regions[1].shape[:-1])) <= gemv.MOST_ROWS
+        normalizing = with_prologue(*regions, reduces=True) if is_few else None
+        if normalizing and gemv.takes(whole := gemm_of(normalizing, packing), setting):
+            yield from _tolerating(arithmetic, gemv.gemv_candidates(whole, setting))

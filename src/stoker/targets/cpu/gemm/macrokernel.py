@@ -188,6 +188,11 @@ class TileWriter:
                 sums = self._sums + at * tile.step_bytes
                 self._finish_from_memory(sums, row, f.value(1), (first_panel + at) * tile.width)
 
+    def write_sums(self, sums: Sequence[Sequence[Value]], first: Value, height: Value, column: Value) -> None:
+        """The epilogue for the first rows of a tile, whose sums the caller has computed."""
+        self._set_aside(sums)
+        self._finish_from_memory(self._sums, first, height, column)
+
     def _prefetch_for_epilogue(self, first: Value, column: Value) -> None:
         """Starts to fetch the tile's part of the result and of any residual, whose rows lie far apart."""
         gemm, tile, across = self._gemm, self._gemm.tile, sizes.new_axis(self._gemm.n)

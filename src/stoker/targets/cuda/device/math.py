@@ -144,3 +144,11 @@ def combine_min(left, right):
 @triton.jit
 def combine_max(left, right):
     return tl.maximum(left, right, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def and_xor(x, mask, pattern):
+    """`x & mask ^ pattern` of int32. With two constants, ptxas would not make one instruction of it by itself."""
+    return tl.inline_asm_elementwise(
+        "lop3.b32 $0, $1, $2, $3, 0x6a;", "=r,r,r,r", [x, mask, pattern], tl.int32, is_pure=True, pack=1
+    )

@@ -17,7 +17,9 @@ from stoker.targets.cuda.gemm.scheduler import (
     TileCoordinates,
     along,
     block_of,
+    decoded_block,
     lanes,
+    lanes_of_words,
     partial_sums,
     step_count,
     tile_counts,
@@ -161,6 +163,9 @@ class _Kernel:
         if tile.tma:
             source = tma.b_descriptor(gemm, tile, part, scope.parameters)
             return scope.block.value(f"tl.trans({source}.load({self._coords.b_corner(part, first)}))")
+        if gemm.b.encoding:
+            scope = self._coords.on_columns(scope, part, lanes_of_words)
+            return decoded_block(scope, gemm.b, first, tile.k, part.length, tile.k * tile.split_k)
         scope = self._on_k(self._coords.on_columns(scope, part), gemm.b.k, first, 0)
         return block_of(scope, gemm.b, tile.k, part.length)
 

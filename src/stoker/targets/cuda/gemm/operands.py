@@ -13,13 +13,25 @@ from stoker.ir.sizes import Shape, Size, Symbol
 from stoker.loops import scalars
 from stoker.loops.buffers import Buffer, Placement, whole
 from stoker.loops.contraction import Contraction, extents_of
+from stoker.loops.decoding import PackedWeights
 from stoker.loops.nests import Nest, Store, count_of
 from stoker.loops.regions import Operand
 from stoker.loops.scalars import Load, Scalar, extent_of
 from stoker.targets.cuda.gemm.arithmetic import Arithmetic
 from stoker.targets.cuda.setting import VECTOR_BYTES
 
+ENCODED_PANEL = 4
+"""Columns whose words make one vector load."""
 _TF32_STEP = 1 << 13
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """Weights that stay encoded are `unscaled * scale`, with one scale to a word. K runs to the end of the last."""
+
+    per_word: int
+    unscaled: Scalar
+    scale: Scalar
 
 
 @dataclass(frozen=True)
@@ -34,6 +46,7 @@ class GemmOperand:
     is_packed: bool = False
     low: Scalar | None = None
     """For weights that were split for 3xTF32 as they were packed, the low part. `element` is then the high one."""
+    encoding: Encoding | None = None
 
     @property
     def k_extent(self) -> Size:
@@ -145,7 +158,7 @@ def packed_b(
     index = (*at, term.size) if arithmetic.on_tensor_cores else (*at[:-1], term.size, at[-1])
     indices = [(part, *index) for part in (0, 1)] if splits else [index]
     high, *low = (Load(scalars.memory_dtype(buffer), buffer, whole(buffer).at(each), 1) for each in indices)
-    return GemmOperand(high, term, True, *low)
+    return GemmOperand(high, term, True, low[0] if low else None)
 
 
 def _nearest_tf32(x: Value) -> Value:
@@ -158,13 +171,24 @@ def _has_headroom(weights: Array) -> bool:
     return bool(weights.min(initial=0) > -(2.0**127) and weights.max(initial=0) < 2.0**127)
 
 
+def _encoded_b(contraction: Contraction, weights: PackedWeights) -> GemmOperand:
+    term = sizes.new_axis(sizes.round_up(extent_of(contraction.channel), weights.per_word))
+    index = contraction.b.where(contraction.k, [term.size]).index
+    element, *factors = (weights.at(part, index) for part in (weights.value, weights.unscaled, weights.scale))
+    return GemmOperand(
+        contraction.b.operand.as_multiplied(element), term, encoding=Encoding(weights.per_word, *factors)
+    )
+
+
 def gemm_of(contraction: Contraction, arithmetic: Arithmetic) -> Gemm:
     """It reads A where that lies, and so needs no scratch memory."""
     k, conv = sizes.new_axis(count_of(contraction.k)), contraction.conv
     terms = sizes.unravel(k.size, extents_of(contraction.k))
     x, w = contraction.a.operand, contraction.b.operand
     a = GemmOperand(contraction.a.where(contraction.k, terms).element, k)
-    if w.is_constant:
+    if w.array is None and w.decoding and arithmetic.itemsize > 1:
+        b = _encoded_b(contraction, PackedWeights(w.decoding, ENCODED_PANEL))
+    elif w.is_constant:
         column = contraction.gate.size * extent_of(contraction.n) + contraction.n.size
         at = [*(axis.size for axis in contraction.batch), column]
         b = packed_b(w, contraction.b_matrices, a.k_extent, at, arithmetic)

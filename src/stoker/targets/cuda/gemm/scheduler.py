@@ -46,6 +46,23 @@ def block_of(scope: Scope, operand: GemmOperand, height: int, width: int) -> str
     return scope.block.value(f"tl.broadcast_to({block}, {height}, {width})")
 
 
+def lanes_of_words(scope: Scope, length: int, dimension: int) -> str:
+    """As `lanes`, where a matrix's rows are cut into words, and places in a word."""
+    return blocks.lanes(scope, length, 2 * dimension, 3)
+
+
+def decoded_block(scope: Scope, b: GemmOperand, first_k: str, height: int, width: int, step: int) -> str:
+    """Encoded weights, of which each word is loaded once. Beyond K they are finite, and meet zeros of A."""
+    assert b.encoding is not None
+    per_word = b.encoding.per_word
+    word, place = sizes.new_axis(b.k_extent // per_word), sizes.new_axis(per_word)
+    words = height // per_word
+    scope = along(scope, word, f"{first_k} // {per_word} + {lanes_of_words(scope, words, 0)}", step // per_word)
+    scope = along(scope, place, blocks.lanes(scope, per_word, 1, 3), per_word)
+    block = scope.where({b.k: word.size * per_word + place.size}).scalar(b.element)
+    return scope.block.value(f"tl.broadcast_to({block}, {words}, {per_word}, {width}).reshape({height}, {width})")
+
+
 def row_groups(gemm: Gemm, tile: Tile) -> list[tuple[Sequence[Symbol], int]]:
     """The rows' axes in groups that run as one, each with the tile's extent along it."""
     if not tile.box:

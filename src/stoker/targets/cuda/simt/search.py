@@ -20,6 +20,7 @@ from stoker.loops.nests import Store, count_of
 from stoker.loops.regions import Region
 from stoker.loops.scalars import Apply
 from stoker.targets.cuda.gemm.cost_model import Work, work_of
+from stoker.targets.cuda.gemm.offers import offered_for
 from stoker.targets.cuda.gemm.operands import Gemm
 from stoker.targets.cuda.gpus import GpuModel
 from stoker.targets.cuda.guards import fast_guard
@@ -193,11 +194,15 @@ def _candidates(
         )
 
 
+def _main_loops(multiplier: Multiplier, gemm: Gemm, setting: Setting) -> Iterator[Candidate]:
+    return gemm_candidates(gemm, multiplier, setting)
+
+
 def contraction_candidates(contraction: Contraction, multiplier: Multiplier, setting: Setting) -> Iterator[Candidate]:
     """The last of them takes any size. It reads the same packed weights as the others, so those are held once."""
     found = list(gemms_for(contraction, multiplier, setting.gpu))
     for gemm, each in found:
-        yield from gemm_candidates(gemm, each, setting)
+        yield from offered_for(gemm, setting, functools.partial(_main_loops, each))
     gemm, each = found[0]
     columns = gemm.gates * SLAB * (2 if setting.hint(gemm.n_extent) > SLAB and gemm.gates < 3 else 1)
     tile = Tile(64, columns, max(32 // each.left.itemsize, SLAB), 4, 1)

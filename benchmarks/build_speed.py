@@ -19,6 +19,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -44,11 +45,16 @@ def build(checkout: Path, model: Path, options: dict[str, Any], engine: Path, ca
     return Seconds(after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime, time.perf_counter() - start)
 
 
+def tensors_of(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
+    yield from graph.initializer
+    for attribute in (attribute for node in graph.node for attribute in node.attribute):
+        yield from [attribute.t] if attribute.type == attribute.TENSOR else tensors_of(attribute.g)
+
+
 def retrained(model: Path, path: Path) -> Path:
     """The model with each of its float tensors changed by about a percent."""
     proto, random = onnx.load(model), np.random.default_rng(0)
-    constants = (each.t for node in proto.graph.node for each in node.attribute if each.type == each.TENSOR)
-    for tensor in (*proto.graph.initializer, *constants):
+    for tensor in tensors_of(proto.graph):
         array = onnx.numpy_helper.to_array(tensor)
         if array.dtype == np.float32 and array.size > 4:
             noise = 1 + random.random(array.shape, np.float32) / 100

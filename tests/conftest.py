@@ -32,6 +32,8 @@ def pytest_report_header():
 def _temporary_caches(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        # Tests patch the compiler and watch it work. Those of this cache turn it on again.
+        patch.setenv("STOKER_ENGINE_CACHE_MB", "0")
         yield
 
 

@@ -17,6 +17,7 @@ from stoker.runtime.selection import NoCodeError
 if TYPE_CHECKING:
     import onnx
 
+    from stoker.compiler.build_cache import CachedBuild
     from stoker.compiler.options import BuildOptions, Metric, Shapes
     from stoker.files.overwriting import File
     from stoker.quantize.samples import Samples
@@ -52,6 +53,8 @@ def build(
     optimization_level: int = 3,
     timing_cache: bool | str | os.PathLike[str] = True,
     dump_kernels: str | os.PathLike[str] | None = None,
+    cache: bool | str | os.PathLike[str] = True,
+    refit: Engine | str | os.PathLike[str] | bytes | None = None,
 ) -> Engine:
     """Build a tuned engine from an ONNX model.
 
@@ -87,6 +90,8 @@ def build(
         optimization_level: From 0, which times nothing, to 5, which times every tactic.
         timing_cache: A file in which to keep the tuner's results, True for the usual one, or False for none.
         dump_kernels: A folder for each layer's generated source, and its PTX or assembly.
+        cache: A folder in which to keep engines, kernels and timings, True for the usual one, or False for none.
+        refit: An engine of the same model and options, but other weights. Its code is used, and nothing is compiled.
     """
     from stoker.compiler.options import BuildOptions, DlaRequest
 
@@ -116,6 +121,8 @@ def build(
         optimization_level=optimization_level,
         timing_cache=timing_cache,
         dump_kernels=dump_kernels,
+        cache=cache,
+        refit=refit,
     )
     return build_with(model, options)
 
@@ -199,24 +206,45 @@ def fault_files(path: File | None) -> list[tuple[str, File]]:
     return [("save_fault (--save-fault)", each) for each in (path, f"{os.path.splitext(path)[0]}.inputs.npz")]
 
 
-def build_with(model: Any, options: BuildOptions) -> Engine:
-    from stoker.compiler.pipeline import compile_source
-    from stoker.files.overwriting import check_outputs
-    from stoker.files.tensors import files_of_samples
-    from stoker.onnx.reading import model_files, read_model
+def build_with(model: Any, options: BuildOptions, also_read: Sequence[File] = ()) -> Engine:
+    from stoker.compiler.build_cache import CachedBuild
 
-    source = read_model(model)
-    inputs = [*model_files(source), *files_of_samples(options.calibration)]
-    outputs = files_written(vars(options))
-    check_outputs(outputs, inputs)
-    file, settings = compile_source(source, options), Settings(options.numbered_device, options.threads)
-    file.sources = tuple(map(os.path.abspath, [*inputs, *(path for _, path in outputs)]))
+    stage, settings = options.stopwatch.stage, Settings(options.numbered_device, options.threads)
+    with stage("Looking in the cache"):
+        cached = CachedBuild.of(model, options)
+        file = cached.recall()
+    if file is None:
+        file = _compiled(model, options, also_read, cached)
+    else:
+        file.sources = tuple(map(os.path.abspath, [*cached.files, *also_read]))
     try:
-        return runtime.load(file, settings)
+        with stage("Loading the engine"):
+            return runtime.load(file, settings)
     except NoCodeError:
         if not options.target:
             raise
         return Engine(file, settings)
+    finally:
+        _log.debug("%s", options.stopwatch.table())
+
+
+def _compiled(model: Any, options: BuildOptions, also_read: Sequence[File], cached: CachedBuild) -> EngineFile:
+    with options.stopwatch.stage("Loading the compiler"):
+        from stoker.compiler.pipeline import compile_source
+        from stoker.files.overwriting import check_outputs
+        from stoker.files.tensors import files_of_samples
+        from stoker.onnx.reading import LOCATIONS, model_files, read_model
+
+    with options.stopwatch.stage("Reading the model"):
+        source = read_model(model)
+    inputs = [*model_files(source), *files_of_samples(options.calibration), *also_read]
+    inputs += [options.refit] if isinstance(options.refit, str | os.PathLike) else []
+    outputs = files_written(vars(options))
+    check_outputs(outputs, inputs)
+    with options.stopwatch.stage("Importing and simplifying"):
+        file = cached.keep(source.meta.get(LOCATIONS, ()), lambda: compile_source(source, options))
+    file.sources = tuple(map(os.path.abspath, [*inputs, *(path for _, path in outputs)]))
+    return file
 
 
 def load(

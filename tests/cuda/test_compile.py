@@ -19,7 +19,7 @@ from stoker.targets.cuda.gpus import gpu_named
 from stoker.targets.cuda.nests import nest_candidates, render_nest
 from stoker.targets.cuda.target import CudaTarget
 from stoker.targets.cuda.toolchain import compile as compiling
-from stoker.targets.cuda.toolchain import ptx, workers
+from stoker.targets.cuda.toolchain import ptx
 from stoker.targets.cuda.writer import KernelWriter
 
 triton = pytest.importorskip("triton")
@@ -138,9 +138,9 @@ def test_the_cache_is_used_and_repaired(tmp_path, monkeypatch):
     kernel = kernel_of(softmax())
     first = image_of(kernel)
     with monkeypatch.context() as patch:
-        patch.setattr(compiling, "ask_worker", None)
+        patch.setattr(compiling, "_workers", None)
         assert image_of(kernel) == first
-    (entry,) = (tmp_path / "stoker/kernels").iterdir()
+    (entry,) = (tmp_path / "stoker/kernels").glob("*/*")
     entry.write_bytes(entry.read_bytes()[:-9])
     assert image_of(kernel) == first
 
@@ -156,7 +156,7 @@ def test_a_broken_kernel_or_a_crash_loses_only_that_kernel(caplog):
 
 def test_a_worker_that_has_ended_is_replaced():
     image_of(kernel_of(softmax(78)))
-    for worker in workers._idle:
+    for worker in compiling._workers._idle:
         worker._process.terminate()
         worker._process.wait()
     assert image_of(kernel_of(softmax(79))).binary

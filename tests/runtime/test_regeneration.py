@@ -23,6 +23,7 @@ FOREIGN = "aarch64" if host.machine() == "x86_64" else "x86-64"
 @pytest.fixture(autouse=True)
 def own_cache(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.delenv("STOKER_ENGINE_CACHE_MB")
 
 
 def serialized(model, **where):

@@ -6,6 +6,7 @@ Engines take their whole way, through the plan's machine code and its CUDA graph
 import ctypes
 import functools
 
+from stoker.caches import NO_CACHE
 from stoker.loops.kernels import Image
 from stoker.runtime import Engine, cuda
 from stoker.targets.cuda import target
@@ -62,10 +63,10 @@ def _parameter_count(name, image):
     return sum(1 + 2 * _descriptor_rank(parameter) for parameter in _KERNELS[name].parameters)
 
 
-def _compile(kernels, gpu, files=(), *, for_real):
+def _compile(kernels, gpu, files=(), cache=NO_CACHE, *, for_real):
     _KERNELS.update((kernel.symbol, kernel) for kernel in kernels)
     if for_real:
-        return compile_kernels(kernels, gpu, files)
+        return compile_kernels(kernels, gpu, files, cache)
     return [Binary(Image(b"", f"// {kernel.symbol}"), 32 * kernel.warps, 0) for kernel in kernels]
 
 
@@ -73,6 +74,7 @@ def emulate_gpu(monkeypatch, *, compiles=False, **properties):
     """Make `device="cuda"` mean an `EmulatedGpu`. Unless it `compiles`, engines hold no real GPU code."""
     gpu = EmulatedGpu(**properties)
     monkeypatch.setattr(cuda, "system_driver", lambda: gpu.driver)
+    monkeypatch.setenv("STOKER_ENGINE_CACHE_MB", "0")
     monkeypatch.setattr(target, "compile_kernels", functools.partial(_compile, for_real=compiles))
     monkeypatch.setattr(target.CudaTarget, "bench", lambda self, sizes: None)
     monkeypatch.setattr(Engine, "_warm_up", lambda self: None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -31,6 +32,9 @@ def build(
     tolerance: Annotated[
         float | None, typer.Option(min=0, help="For --precision auto: the largest relative L2 error. Default: 0.1.")
     ] = None,
+    refit: Annotated[
+        Path | None, typer.Option(metavar="ENGINE", help="Use the code of this engine, which has other weights.")
+    ] = None,
     verbose: options.Verbose = False,
     as_json: options.Json = False,
 ) -> None:
@@ -39,8 +43,10 @@ def build(
     Example: stoker build model.onnx -o model.engine --precision fp16
     """
     path = output or Path(f"{Path(model).stem}.engine")
-    check_writable([("--save-quantized", save_quantized), ("-o", path)], files_of(model), settings)
-    engine = build_engine(model, **settings, target=target, save_quantized=save_quantized, tolerance=tolerance)
+    check_writable([("--save-quantized", save_quantized), ("-o", path)], chain(files_of(model), [refit]), settings)
+    engine = build_engine(
+        model, **settings, target=target, save_quantized=save_quantized, tolerance=tolerance, refit=refit
+    )
     engine.save(path)
     size = engine.file.size
     if as_json:

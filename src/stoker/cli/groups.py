@@ -110,6 +110,9 @@ def building(
     dump_kernels: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Write each layer's generated source, and its PTX or assembly.")
     ] = None,
+    no_cache: Annotated[
+        bool, typer.Option("--no-cache", help="Use and keep no earlier engines, kernels or timings.")
+    ] = False,
 ) -> dict[str, Any]:
     """Keywords for `stoker.build`."""
     return {
@@ -132,6 +135,7 @@ def building(
         "optimization_level": optimization_level,
         "timing_cache": timing_cache or True,
         "dump_kernels": dump_kernels,
+        "cache": not no_cache,
     }
 
 

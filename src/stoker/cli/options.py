@@ -65,7 +65,9 @@ CalibrationCache = Annotated[
     Path | None, typer.Option(metavar="FILE", help="TensorRT's calibration cache: read if it exists, or else written.")
 ]
 Threads = Annotated[int | None, typer.Option(min=1, help="CPU threads. Default: as many as the process may use.")]
-Verbose = Annotated[bool, typer.Option("--verbose", callback=log_everything, help="Log each fusion and each tactic.")]
+Verbose = Annotated[
+    bool, typer.Option("--verbose", callback=log_everything, help="Log each fusion, each tactic and each stage's time.")
+]
 Html = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Also write a page to look at, which needs no network.")
 ]

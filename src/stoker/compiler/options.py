@@ -8,12 +8,15 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+from stoker.caches import CacheOption
 from stoker.errors import OptionError
 from stoker.quantize.samples import Samples
+from stoker.runtime import Engine
+from stoker.runtime.engine_file import EngineFile
 from stoker.runtime.selection import NUMBERED_GPU
 from stoker.spelling import CALIBRATION_METHODS, DEVICES, PRECISIONS, WEIGHT_TYPES, suggestion
 from stoker.tune.cache import TimingCache
-from stoker.tune.progress import Progress
+from stoker.tune.progress import Progress, Stopwatch
 from stoker.tune.selection import Selector
 
 _MOST_THREADS = 256
@@ -60,6 +63,9 @@ class BuildOptions:
     optimization_level: int = 3
     timing_cache: bool | str | os.PathLike[str] | TimingCache = True
     dump_kernels: str | os.PathLike[str] | None = None
+    cache: CacheOption = True
+    refit: Engine | EngineFile | str | os.PathLike[str] | bytes | None = None
+    stopwatch: Stopwatch = field(default_factory=Stopwatch)
     progress: Progress = field(default_factory=Progress)
     header: Mapping[str, Any] = field(default_factory=dict)
     """More entries for the engine's header."""
@@ -95,6 +101,8 @@ class BuildOptions:
             if isinstance(self.calibration, Iterator):  # They are read for the weights and for the ranges.
                 object.__setattr__(self, "calibration", list(self.calibration))
         check_tolerance(self.tolerance)
+        if not isinstance(self.cache, bool | str | os.PathLike) or self.cache == "":
+            raise OptionError(f"cache must be True, False or a folder, not {self.cache!r}.")
         object.__setattr__(self, "logits", one_of("choice of logits", self.logits, ("all", "last")))
         if self.capacity is not None:
             _check_number("capacity", self.capacity, 1, 2**40)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -12,14 +13,15 @@ from typing import TYPE_CHECKING, Any
 import onnx_ir
 
 from stoker import runtime
-from stoker.compiler import sizing, state, traits
+from stoker.caches import folder_of
+from stoker.compiler import refitting, sizing, state, traits
 from stoker.compiler.options import BuildOptions
 from stoker.compiler.precision import compile_in_precision, reference_builder
 from stoker.compiler.processors import Processor, notices_for, processors_for
 from stoker.compiler.profiles import Profile, overall_ranges, read_profiles
 from stoker.compiler.quantization import calibrate_ranges
+from stoker.compiler.refitting import Scheduled
 from stoker.files.labels import labels_in
-from stoker.folders import cache_folder
 from stoker.ir.graph import Model
 from stoker.ir.narrow import with_native_float8
 from stoker.loops.buffers import Buffer, Storage
@@ -32,7 +34,7 @@ from stoker.optimize.precision import choose_widths
 from stoker.optimize.precision_weights import round_weights
 from stoker.optimize.rules import simplify
 from stoker.optimize.schedule import expand_composites, recipe_nests, schedule
-from stoker.plan.writer import TargetBuild, write_engine
+from stoker.plan.writer import TargetBuild, write_engine, write_refitted
 from stoker.quantize.samples import Samples
 from stoker.quantize.statistics import PERCENTILE
 from stoker.quantize.weights import measure_moments, quantize_weights
@@ -40,6 +42,7 @@ from stoker.runtime.engine_file import EngineFile
 from stoker.targets.cpu.target import CpuTarget
 from stoker.tune.cache import TimingCache, cache_file
 from stoker.tune.choosing import Tuning
+from stoker.tune.progress import COMPILING
 from stoker.tune.survey import buffers_used
 from stoker.tune.tasks import weights_of
 from stoker.tune.tuner import tune
@@ -101,7 +104,7 @@ def _compile_graph(source: onnx_ir.Model, options: BuildOptions, processors: Seq
 
 def _builder(profiles: Sequence[Profile], options: BuildOptions) -> Callable[[Model], runtime.Engine]:
     """Builds untuned float32 engines of portable graphs, for this machine's CPU."""
-    plain = BuildOptions("cpu", threads=options.threads, optimization_level=0, timing_cache=False)
+    plain = BuildOptions("cpu", threads=options.threads, optimization_level=0, timing_cache=False, cache=options.cache)
 
     def build(tapped: Model) -> runtime.Engine:
         file = compile_model(
@@ -116,12 +119,10 @@ def compile_model(
     model: Model, profiles: Sequence[Profile], processors: Sequence[Processor], options: BuildOptions
 ) -> EngineFile:
     """Build an engine from a portable graph, which the file then holds too."""
-    with _timing_cache(options) as cache:
-        builds = [_build_for(processor, model, profiles, options, cache) for processor in processors]
-    if options.dump_kernels is not None:
-        parts = [build.name or build.target.architecture for build in builds] if len(builds) > 1 else [""]
-        folders = (Path(options.dump_kernels, part) for part in parts)
-        builds = [dataclasses.replace(build, dump_folder=at) for build, at in zip(builds, folders, strict=True)]
+    stage = options.stopwatch.stage
+    with stage("Fusing and scheduling"):
+        schedules = [_schedule_for(processor, model, profiles, options) for processor in processors]
+        fit = refitting.fit_of(model, profiles, schedules, options)
     notices = notices_for(processors)
     for notice in notices:
         _log.warning("%s", notice)
@@ -137,25 +138,39 @@ def compile_model(
             "has_branches": options.has_branches,
         },
         "profiles": [{name: list(map(list, shapes)) for name, shapes in profile.items()} for profile in profiles],
-        **traits.describe(model, builds[0].program.hints),
+        **traits.describe(model, schedules[0].program.hints),
         **options.header,
     }
-    return write_engine(model, builds, header)
+    key = refitting.code_key(fit, schedules, options)
+    if options.dump_kernels is None and (code := refitting.earlier_code(fit, key, options)):
+        with stage("Writing the engine"):
+            return write_refitted(model, schedules[0].program, code, header)
+    with stage("Writing kernels"), _timing_cache(options) as cache:
+        builds = [_build_for(each, options, cache) for each in schedules]
+    if options.dump_kernels is not None:
+        parts = [build.name or build.target.architecture for build in builds] if len(builds) > 1 else [""]
+        folders = (Path(options.dump_kernels, part) for part in parts)
+        builds = [dataclasses.replace(build, dump_folder=at) for build, at in zip(builds, folders, strict=True)]
+    with stage("Writing the engine"):
+        file = write_engine(model, builds, header, fit if refitting.is_refittable(model, builds) else None)
+        refitting.keep_code(file, key, options)
+    return file
 
 
 @contextlib.contextmanager
 def _timing_cache(options: BuildOptions) -> Iterator[TimingCache]:
     given = options.timing_cache
-    if isinstance(given, TimingCache) or given is False:
-        yield given or TimingCache()
+    if given is True:
+        folder = folder_of(options.cache)
+        given = folder / "timings.json" if folder else False
+    if isinstance(given, TimingCache | bool):
+        yield given if isinstance(given, TimingCache) else TimingCache()
     else:
-        with cache_file(cache_folder() / "timings.json" if given is True else Path(given)) as cache:
+        with cache_file(Path(given)) as cache:
             yield cache
 
 
-def _build_for(
-    processor: Processor, model: Model, profiles: Sequence[Profile], options: BuildOptions, cache: TimingCache
-) -> TargetBuild:
+def _schedule_for(processor: Processor, model: Model, profiles: Sequence[Profile], options: BuildOptions) -> Scheduled:
     target, threads = processor.target, {THREADS: processor.host.threads}
     usual, others = sizing.tuned_sizes(model, profiles, options.header.get("state"), target.device)
     hints = usual | threads
@@ -165,16 +180,22 @@ def _build_for(
     graph = expand_composites(with_native_float8(model.graph) if target.has_float8 else model.graph)
     graph, widths = choose_widths(graph, precision, target.device, options.peaks)
     program = schedule(dataclasses.replace(model, graph=graph), hints, widths)
+    return Scheduled(processor, graph, program, points)
+
+
+def _build_for(scheduled: Scheduled, options: BuildOptions, cache: TimingCache) -> TargetBuild:
+    processor, threads = scheduled.processor, {THREADS: scheduled.processor.host.threads}
     tuning = Tuning(
         cache,
         options.progress,
         options.optimization_level,
         options.workspace,
-        points,
+        scheduled.points,
         options.calls_library,
         options.selector,
+        options.stopwatch,
     )
-    program = tune(program, target, tuning)
+    program = tune(scheduled.program, processor.target, tuning)
     layers = (step for step in walk_steps(program.steps) if isinstance(step, Layer))
     weights = weights_of([launch for layer in layers for choice in layer.choices for launch in choice.launches])
     read_directly = (buffer for step in walk_steps(program.steps) for buffer in buffers_used(step) if buffer.recipe)
@@ -182,7 +203,8 @@ def _build_for(
         _preparation(weight, processor.host, threads) for weight in weights | dict.fromkeys(read_directly)
     )
     program = dataclasses.replace(program, preparations=preparations)
-    return TargetBuild(program, target, processor.host, processor.name, options.has_branches)
+    compiling = functools.partial(options.stopwatch.stage, COMPILING)
+    return TargetBuild(program, processor.target, processor.host, processor.name, options.has_branches, None, compiling)
 
 
 def _preparation(weight: Buffer, host: CpuTarget, hints: Mapping[Any, int]) -> Preparation:

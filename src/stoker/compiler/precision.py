@@ -32,7 +32,12 @@ _log = logging.getLogger("stoker")
 def reference_builder(options: BuildOptions, compile_graph: Compile) -> Builder:
     """Builds untuned float32 engines for this machine's CPU, whatever the model's pins."""
     plain = BuildOptions(
-        "cpu", shapes=options.shapes, threads=options.threads, optimization_level=0, timing_cache=False
+        "cpu",
+        shapes=options.shapes,
+        threads=options.threads,
+        optimization_level=0,
+        timing_cache=False,
+        cache=options.cache,
     )
 
     def build(model: onnx_ir.Model) -> Engine:
@@ -78,7 +83,8 @@ def compile_in_precision(
         floats = _floating_precisions(processors[0])
         mix, record = choose_mix(model, options, floats=floats, build_reference=reference, build_mix=build_mix)
         return compile_mix(mix, dataclasses.replace(options, header={"auto": record, **options.header}))
-    findings = quantization.examine(model, options, reference)
+    with options.stopwatch.stage("Calibrating"):
+        findings = quantization.examine(model, options, reference)
     if findings.is_made_up:
         options = dataclasses.replace(options, header={"timing_only": True, **options.header})
     return compile_mix(Mix(_available(options.precision, processors[0]), findings), options)

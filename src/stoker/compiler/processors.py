@@ -7,6 +7,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from stoker.caches import kernel_cache
 from stoker.compiler.options import BuildOptions, one_of
 from stoker.errors import OptionError
 from stoker.loops.kernels import Target
@@ -54,7 +55,8 @@ def names_of(targets: Sequence[tables.Target]) -> list[str]:
 def processors_for(options: BuildOptions) -> list[Processor]:
     names = target_names(options)
     if not names:
-        host, gpu = CpuTarget(host_machine(), options.threads or default_threads()), _local_gpu(options)
+        threads = options.threads or default_threads()
+        host, gpu = CpuTarget(host_machine(), threads, kernel_cache(options.cache)), _local_gpu(options)
         return [Processor(host if gpu is None else _gpu_target(describe_gpu(gpu), gpu, options), host)]
     if options.precision == "auto":
         raise OptionError(
@@ -77,10 +79,10 @@ def notices_for(processors: Sequence[Processor]) -> list[str]:
 
 
 def _named(name: str, names: Sequence[str], options: BuildOptions) -> Iterator[Processor]:
-    threads = options.threads or default_threads()
+    threads, cache = options.threads or default_threads(), kernel_cache(options.cache)
     if name in BOARDS:
         board = BOARDS[name]
-        host = CpuTarget(MACHINES[board.cpu], options.threads or board.cores)
+        host = CpuTarget(MACHINES[board.cpu], options.threads or board.cores, cache)
         if options.device != "cpu":
             own = replace(
                 GPUS[board.gpu],
@@ -92,13 +94,14 @@ def _named(name: str, names: Sequence[str], options: BuildOptions) -> Iterator[P
         if options.device != "cuda":
             yield Processor(host, host, name, is_fallback=options.device == "auto")
     elif name in MACHINES and options.device != "cuda":
-        host = CpuTarget(MACHINES[name], threads)
+        host = CpuTarget(MACHINES[name], threads, cache)
         yield Processor(host, host)
     elif name in GPUS and options.device != "cpu":
         # Its plan runs on the kinds of CPU that are named beside it, or else on this machine's.
         kinds = [MACHINES[other].architecture for other in names if other in MACHINES] or [host_machine().architecture]
         for kind in dict.fromkeys(kinds):
-            yield Processor(_gpu_target(GPUS[name], None, options), CpuTarget(MACHINES[_BASELINES[kind]], threads))
+            host = CpuTarget(MACHINES[_BASELINES[kind]], threads, cache)
+            yield Processor(_gpu_target(GPUS[name], None, options), host)
 
 
 def _has_triton() -> bool:
@@ -116,7 +119,7 @@ def _gpu_target(model: GpuModel, gpu: cuda.Gpu | None, options: BuildOptions) ->
         own, model = model.architecture, with_nearest_ptx(model)
         message = "The %s (%s) gets PTX for %s, which its driver compiles. A newer Triton or Stoker may be faster."
         _log.warning(message, model.name, own, model.architecture)
-    return CudaTarget(model, gpu, tf32=options.precision == "tf32")
+    return CudaTarget(model, gpu, tf32=options.precision == "tf32", cache=kernel_cache(options.cache))
 
 
 def _local_gpu(options: BuildOptions) -> cuda.Gpu | None:

@@ -5,20 +5,18 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import logging
-import os
 from collections.abc import Sequence
 
+from stoker.caches import engine_cache, source_digest
 from stoker.compiler.options import BuildOptions
 from stoker.compiler.pipeline import compile_model
 from stoker.compiler.processors import names_of, processors_for
-from stoker.folders import cache_folder
 from stoker.plan.graph_format import read_model
 from stoker.runtime.abi import ABI
-from stoker.runtime.engine_file import EngineFile, save_atomically
+from stoker.runtime.engine_file import EngineFile
 from stoker.runtime.errors import EngineFileError, StokerError
 
-_REWRITTEN = frozenset({"format", "stoker", "inputs", "outputs", "weight_bytes", "targets"})
-_MOST_KEPT = 32
+_REWRITTEN = frozenset({"format", "stoker", "inputs", "outputs", "weight_bytes", "refit", "targets"})
 _log = logging.getLogger("stoker")
 
 
@@ -47,13 +45,16 @@ def regenerate(
         raise EngineFileError(f"the header of {file.name} is damaged: {error}. Build the engine again.") from None
     processors = processors_for(options)
     digest = hashlib.sha256(
-        repr((ABI, trusted, target, [processor.target.identity for processor in processors])).encode()
+        repr((source_digest(), trusted, target, [processor.target.identity for processor in processors])).encode()
     )
     for chunk in file.chunks():
         digest.update(chunk)
-    path = cache_folder() / "engines" / f"{digest.hexdigest()[:32]}.engine"
+    cache, key = engine_cache(), digest.hexdigest()
     with contextlib.suppress(EngineFileError):
-        return EngineFile(path)
+        if (note := cache.get(key)) and (stream := cache.open(f"{key}.engine")):
+            known = EngineFile(stream)
+            if known.checksum == int(note):
+                return known
     model, profiles = read_model(file, trusted=trusted), [dict(profile) for profile in file.directory.profiles]
     try:
         renewed = compile_model(model, profiles, processors, options)
@@ -62,11 +63,6 @@ def regenerate(
         if trusted or isinstance(error, StokerError):
             raise
         raise file.damaged(f"its graph cannot be compiled ({error!r:.200})") from error
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        save_atomically(path, renewed.chunks())
-        for old in sorted(path.parent.glob("*.engine"), key=os.path.getmtime)[:-_MOST_KEPT]:
-            old.unlink(missing_ok=True)
-    except (OSError, StokerError) as error:
-        _log.warning("The regenerated engine could not be kept for next time: %s", error)
+    cache.write(f"{key}.engine", renewed.size, renewed.chunks())
+    cache.put(key, b"%d" % renewed.checksum)
     return renewed

@@ -205,6 +205,10 @@ class Target(abc.ABC):
         """Ways to run two or three consecutive regions as one. What each writes, only the next one reads."""
         yield from ()
 
+    def premises(self, region: Region) -> object:
+        """All that any tactic concludes from the `array` of an operand. New weights must leave it as it is."""
+        return None
+
     def library_candidate(self, region: Region, hints: Mapping[Symbol, int]) -> Candidate | None:
         """A call of the `LIBRARY` that does all of the region's work, if that is installed."""
         return None

@@ -44,7 +44,7 @@ class Operand(abc.ABC):
     """The type in which the anchor should multiply it. It has this type in memory, but see `Region`."""
     is_constant: bool
     array: Array | None
-    """A constant's elements, for tactics that are exact only for some values."""
+    """A constant's elements, for tactics that are exact only for some values. See `Target.premises`."""
     decoding: Decoding | None = None
     """For a MatMul's weights that are encoded, or fit 16 bits. `placement` and `packed` give them decoded."""
     is_stored = True

@@ -25,6 +25,8 @@ ModelSource: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview
 HUB_SCHEME = "hf://"
 REPEATED_OPSETS = "stoker.repeated_opsets"
 """The key, in a model's `meta`, of the domains that its file imported more than once."""
+LOCATIONS = "stoker.locations"
+"""Likewise, of its external files as it names them."""
 _FILES = "stoker.files"
 
 
@@ -113,6 +115,7 @@ def _deserialize(proto: onnx.ModelProto, what: str, path: Path | None) -> onnx_i
     if not proto.HasField("graph"):
         raise ModelError(f"{what} is not an ONNX model: it holds no graph.\n  Download or export it again.")
     proto = upgraded(proto)
+    locations = sorted({_location(tensor).value for tensor in _external_tensors(proto)})
     folder = _place_external_data(proto, path)
     try:
         model = onnx_ir.from_proto(proto)
@@ -136,6 +139,7 @@ def _deserialize(proto: onnx.ModelProto, what: str, path: Path | None) -> onnx_i
     model.opset_imports.pop("ai.onnx", None)
     model.opset_imports.update(imports)
     weights = {_location(tensor).value for tensor in _external_tensors(proto)}
+    model.meta[LOCATIONS] = locations
     model.meta[_FILES] = [] if path is None else [path.resolve(), *(Path(folder or "", name) for name in weights)]
     model.meta[REPEATED_OPSETS] = [domain for domain, count in Counter(d for d, _ in imports).items() if count > 1]
     return model

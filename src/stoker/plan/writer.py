@@ -6,10 +6,13 @@ import contextlib
 import dataclasses
 import json
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from stoker.ir.graph import Model
 from stoker.loops.kernels import Target
@@ -32,6 +35,7 @@ from stoker.plan.support import support_object
 from stoker.plan.weights import WeightStore
 from stoker.runtime import abi, tables
 from stoker.runtime.engine_file import FORMAT_VERSION, EngineFile, frame_sections
+from stoker.runtime.host import address_of
 from stoker.runtime.version import __version__
 from stoker.targets.cpu.pool import pool_object
 from stoker.targets.cpu.target import CpuTarget
@@ -63,14 +67,59 @@ class TargetBuild:
     name: str = ""
     has_branches: bool = True
     dump_folder: Path | None = None
+    compiling: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+    """What to enter while its kernels are compiled."""
 
 
-def write_engine(model: Model, builds: Sequence[TargetBuild], header: Mapping[str, Any]) -> EngineFile:
+@dataclass(frozen=True)
+class MachineCode:
+    """All of an engine that is left when its model is taken out. `fit` says which models it serves, if not one alone.
+
+    `constants` are the code's own, and follow the model's in the weights section.
+    """
+
+    fit: str | None
+    targets: Sequence[tables.Target]
+    descriptions: Sequence[Mapping[str, Any]]
+    constants: bytes = b""
+
+    @classmethod
+    def of(cls, file: EngineFile) -> MachineCode | None:
+        match file.header.get("refit"):
+            case {"fit": str(fit), "offset": int(offset), "bytes": int(count)} if 0 <= count <= file.weight_bytes:
+                constants = np.empty(count, np.uint8)
+                file.read_weights(address_of(constants), offset, count)
+                return cls(fit, file.directory.targets, file.header["targets"], constants.tobytes())
+        return None
+
+    def to_bytes(self) -> bytes:
+        """An engine file with no graph."""
+        header = {"refit": {"fit": self.fit, "offset": 0, "bytes": len(self.constants)}, "targets": self.descriptions}
+        directory = tables.encode_directory(tables.Directory((), (), (), tuple(self.targets)))
+        return b"".join(
+            frame_sections(json.dumps(header).encode(), b"", directory, len(self.constants), [self.constants])
+        )
+
+
+def write_engine(
+    model: Model, builds: Sequence[TargetBuild], header: Mapping[str, Any], fit: str | None = None
+) -> EngineFile:
     """`header` adds to the file's own. Its "profiles" are a list of `{input: [min, opt, max]}`."""
     store, state = WeightStore(), header.get("state")
-    graph = encode_model(model, store)
+    graph, model_bytes = encode_model(model, store), store.size
     targets, descriptions = zip(*(_write_target(build, store, state) for build in builds), strict=True)
-    program = builds[0].program
+    return _framed(builds[0].program, header, graph, store, model_bytes, MachineCode(fit, targets, descriptions))
+
+
+def write_refitted(model: Model, program: Program, code: MachineCode, header: Mapping[str, Any]) -> EngineFile:
+    store = WeightStore()
+    return _framed(program, header, encode_model(model, store), store, store.size, code)
+
+
+def _framed(
+    program: Program, header: Mapping[str, Any], graph: bytes, store: WeightStore, model_bytes: int, code: MachineCode
+) -> EngineFile:
+    targets, size, state = tuple(code.targets), store.size + len(code.constants), header.get("state")
     inputs, outputs = (tuple(map(tensor_info, side)) for side in (program.inputs, program.outputs))
     profiles = header.get("profiles", [])
     described = {
@@ -80,24 +129,25 @@ def write_engine(model: Model, builds: Sequence[TargetBuild], header: Mapping[st
         "outputs": list(map(describe_tensor, outputs)),
         "profiles": profiles,
         **header,
-        "weight_bytes": store.size,
-        "targets": descriptions,
+        "weight_bytes": size,
+        "refit": code.fit and {"fit": code.fit, "offset": model_bytes, "bytes": size - model_bytes},
+        "targets": code.descriptions,
     }
     metadata, labels = tuple(header.get("metadata", {}).items()), tuple(header.get("labels", ()))
     links, capacity = (tuple(tables.Link(*each) for each in state["links"]), state["capacity"]) if state else ((), 0)
     directory = tables.encode_directory(
         tables.Directory(inputs, outputs, tuple(profiles), targets, metadata, labels, links, capacity)
     )
-    sections = json.dumps(described).encode(), graph, directory, store.size
-    if store.size > _LARGEST_KEPT_IN_MEMORY:
+    sections = json.dumps(described).encode(), graph, directory, size
+    if size > _LARGEST_KEPT_IN_MEMORY:
         # In a nameless file, the weights are not in memory once more. Without room for it they have to be.
         with contextlib.suppress(OSError), contextlib.ExitStack() as cleanup:
             file = cleanup.enter_context(tempfile.TemporaryFile())
-            file.writelines(frame_sections(*sections, store.pieces()))
+            file.writelines(frame_sections(*sections, chain(store.pieces(), [code.constants])))
             file.flush()
             cleanup.pop_all()
             return EngineFile(file, verify=False)
-    return EngineFile(b"".join(frame_sections(*sections, store.pieces())), verify=False)
+    return EngineFile(b"".join(frame_sections(*sections, chain(store.pieces(), [code.constants]))), verify=False)
 
 
 def _write_target(
@@ -116,8 +166,9 @@ def _write_target(
     assert poisoning is not None
     for_layers = list(dict.fromkeys(launch.kernel for launch in (*launches, *poisoning)))
     for_weights = list(dict.fromkeys(launch.kernel for each in program.preparations for launch in each.launches))
-    compiled = target.compile(for_layers if gpu else list(dict.fromkeys(for_layers + for_weights)))
-    host_compiled = build.host.compile(for_weights) if gpu else compiled
+    with build.compiling():
+        compiled = target.compile(for_layers if gpu else list(dict.fromkeys(for_layers + for_weights)))
+        host_compiled = build.host.compile(for_weights) if gpu else compiled
 
     tensors = program.inputs + program.outputs
     records = abi.tensor_records([len(buffer.shape) for buffer in tensors])

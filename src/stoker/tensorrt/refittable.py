@@ -1,8 +1,9 @@
 """A refittable plan: an engine file that also holds its source model, and how that was built."""
 
 import dataclasses
+import functools
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -55,8 +56,12 @@ class Source:
         LiftConstantsToInitializersPass(size_limit=0)(model)
         return cls(model, notes)
 
-    def rebuild(self) -> bytes:
-        """A plan from the model as it now is. The first build's timings give it the same tactics."""
+    def refit(self, current: EngineFile) -> tuple[EngineFile, Callable[[], bytes]]:
+        """An engine of the model as it now is, and a way to its plan, which most refits never ask for.
+
+        Where the `current` code does not fit the new weights, the first build's timings give it the same tactics.
+        """
         choices, cache = self.notes["refit"]["choices"], TimingCache.from_bytes(self.notes["refit"]["timings"].encode())
-        file = compile_source(self.model, BuildOptions(**choices, timing_cache=cache, header={HEADER_KEY: self.notes}))
-        return with_source(file, self.model, choices, cache)
+        options = BuildOptions(**choices, timing_cache=cache, refit=current, header={HEADER_KEY: self.notes})
+        file = compile_source(self.model, options)
+        return file, functools.cache(functools.partial(with_source, file, self.model, choices, cache))

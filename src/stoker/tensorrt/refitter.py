@@ -1,5 +1,6 @@
 """`Refitter`: new weights for an engine that was built with REFIT."""
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,9 +11,11 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 from onnx_ir.passes.common import LiftConstantsToInitializersPass
 
-from stoker import api
+from stoker import runtime
+from stoker.compiler.regeneration import regenerate
 from stoker.errors import ModelError, OptionError
 from stoker.runtime import InputError, StokerError
+from stoker.runtime.engine_file import EngineFile
 from stoker.runtime.host import address_of
 from stoker.runtime.tensorrt import ErrorCode, ICudaEngine, ILogger, TensorLocation, Weights, WeightsRole
 from stoker.runtime.tensorrt.buffers import current
@@ -41,7 +44,7 @@ def _initializers(model: ir.Model) -> Iterator[tuple[ir.Value, ir.TensorProtocol
 
 
 class Refitter(Reporter):
-    """Refitting builds the engine again with the same tactics, so any weights may change without the others."""
+    """A refit folds the model's weights again, so any weights may change without the others."""
 
     max_threads = idle_setting("max_threads", 1)
 
@@ -50,7 +53,7 @@ class Refitter(Reporter):
         self.logger = logger
         self.weights_validation = True
         self._engine: ICudaEngine = checked("engine", engine, ICudaEngine)
-        self._source = Source.of(engine._plan) if engine.refittable else None
+        self._source = Source.of(engine._plan()) if engine.refittable else None
         self._values: dict[str, list[ir.Value]] = defaultdict(list)
         self._roles: dict[tuple[str, WeightsRole], str] = {}
         self._given: dict[str, tuple[Weights, TensorLocation]] = {}
@@ -129,16 +132,19 @@ class Refitter(Reporter):
         """The engine's contexts see the new weights from their next run. None of them may be running."""
         if self._source is None:
             raise _not_refittable()
-        for name, (weights, location) in self._given.items():
-            array, flat = self._prototype(name), self._on_host(weights, location)
-            for value in self._values[name]:
-                old = value.const_value
-                assert old is not None
-                values = flat.astype(array.dtype).reshape(old.shape.numpy())
-                value.const_value = ir.Tensor(values, name=value.name, metadata_props=dict(old.metadata_props))
-        with relayed_to(self._logger):
-            plan = self._source.rebuild()
-            self._engine._become(plan, api.load(plan))
+        with contextlib.ExitStack() as undo, relayed_to(self._logger):
+            for name, (weights, location) in self._given.items():
+                flat = self._on_host(weights, location)
+                for value in self._values[name]:
+                    old = value.const_value
+                    assert old is not None
+                    values = flat.astype(old.dtype.numpy()).reshape(old.shape.numpy())
+                    undo.callback(setattr, value, "const_value", old)
+                    value.const_value = ir.Tensor(values, name=value.name, metadata_props=dict(old.metadata_props))
+            file, plan = self._source.refit(self._engine._description.engine.file)
+            # A context sets itself up when it first runs, so a warm-up would be lost.
+            self._engine._become(plan, runtime.load(file, regenerate=_regenerate, warm_up=False))
+            undo.pop_all()
         return True
 
     def refit_cuda_engine_async(self, stream_handle: Any) -> bool:
@@ -151,6 +157,10 @@ class Refitter(Reporter):
         with current(gpu):
             gpu.driver.call("cuCtxSynchronize")
             return RawTensor(address_of(view), view.dtype, view.shape, gpu).read()
+
+
+def _regenerate(file: EngineFile, _: str) -> EngineFile:
+    return regenerate(file, "auto", None)
 
 
 def _not_refittable() -> StokerError:

@@ -6,19 +6,19 @@ import functools
 import logging
 import math
 import statistics
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from stoker.ir import sizes
 from stoker.ir.primitives import Loop, Sort, Suppress
 from stoker.ir.sizes import Symbol
 from stoker.loops.hints import size_hint
-from stoker.loops.kernels import Candidate, Launch, Target
+from stoker.loops.kernels import Candidate, Kernel, Launch, Target
 from stoker.loops.regions import Region
 from stoker.loops.steps import Program, walk_steps
 from stoker.tune import survey
 from stoker.tune.cache import Timing, TimingCache
-from stoker.tune.progress import Progress
+from stoker.tune.progress import COMPILING, Progress, Stopwatch
 from stoker.tune.selection import Run as Run
 from stoker.tune.selection import Selector
 from stoker.tune.tasks import SLOW_ESTIMATE, TuningTask, depth, operations, task_key, weights_of
@@ -61,6 +61,7 @@ class Tuning:
     points: Sequence[Point] = ()
     calls_library: bool = True
     selector: Selector | None = None
+    stopwatch: Stopwatch = field(default_factory=Stopwatch)
 
 
 class Chooser:
@@ -229,11 +230,12 @@ class Chooser:
             self._revise_estimates(tasks)
             self._keep_runners_up([task for task in tasks if task.hints is self.program.hints])
         for task in self.tuning.progress.track(phase, [task for task in tasks if task.is_timed]):
-            task.run(self.target)
-            if task.reserves and not task.candidates:
-                task.candidates, task.reserves = task.reserves, []
-                self._drop_those_that_do_not_compile([task])
+            with self.tuning.stopwatch.stage("Checking and timing"):
                 task.run(self.target)
+                if task.reserves and not task.candidates:
+                    task.candidates, task.reserves = task.reserves, []
+                    self._drop_those_that_do_not_compile([task])
+                    task.run(self.target)
             if task.seconds is not None:
                 self.tuning.cache.entries[keys[id(task)]] = Timing(task.candidates[0].name, task.seconds)
 
@@ -248,12 +250,16 @@ class Chooser:
             tasks = [task for task, favourite in favourites if task.candidates[0].name not in task.revised]
             self._drop_those_that_do_not_compile(tasks)
 
+    def compiled(self, kernels: Sequence[Kernel]) -> Collection[Kernel]:
+        with self.tuning.stopwatch.stage(COMPILING):
+            return self.target.compile(kernels).kernels
+
     def _keep_runners_up(self, tasks: Sequence[TuningTask]) -> None:
         large = [
             c for c in tasks if size_hint(sizes.total(map(operations, c.regions)), c.hints) >= _LEAST_TIMED_OPERATIONS
         ]
         rivals = [(task, rival) for task in large for rival in task.rivals(_RUNNERS_UP)]
-        compiled = self.target.compile([at.kernel for c, rival in rivals for at in c.launches(rival)]).kernels
+        compiled = self.compiled([at.kernel for c, rival in rivals for at in c.launches(rival)])
         for task, rival in rivals:
             if all(launch.kernel in compiled for launch in task.launches(rival)):
                 task.runners_up.append(rival.name)
@@ -262,7 +268,7 @@ class Chooser:
         """Compile all that will be timed, and the favourite of every other task, side by side."""
         while wanted := [(c, each) for c in tasks for each in (c.candidates if c.is_timed else c.candidates[:1])]:
             kernels = {launch.kernel: None for task, each in wanted for launch in task.launches(each)}
-            compiled = self.target.compile(list(kernels)).kernels
+            compiled = self.compiled(list(kernels))
             failed = [(c, each) for c, each in wanted if any(at.kernel not in compiled for at in c.launches(each))]
             for task, candidate in failed:
                 task.skip(candidate, "it does not fit this processor")

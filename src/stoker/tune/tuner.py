@@ -8,13 +8,13 @@ import itertools
 import logging
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 
 from stoker.ir import sizes
 from stoker.ir.graph import Origin
 from stoker.ir.sizes import Size, Symbol
 from stoker.loops.hints import size_hint
-from stoker.loops.kernels import Candidate, Guard, Target
+from stoker.loops.kernels import Candidate, Guard, Kernel, Target
 from stoker.loops.regions import Region
 from stoker.loops.steps import Branch, Choice, Layer, Program, Repeat, Step, walk_steps
 from stoker.tune.choosing import SEPARATE, Chooser, Run, Tuning
@@ -41,15 +41,25 @@ def tune(program: Program, target: Target, tuning: Tuning) -> Program:
     alone = [step for step in walk_steps(program.steps) if isinstance(step, Region) and step not in joined]
     calls = library_winners(chooser, alone)
     runs = [*dict.fromkeys(joined.values()), *((region,) for region in alone if region not in calls)]
-    assembler = _Assembler(chooser, calls, find_cliffs(chooser, runs))
-    return dataclasses.replace(program, steps=assembler.with_layers(program.steps, joined))
+    cliffs, unfit = find_cliffs(chooser, runs), set[Kernel]()
+    while True:
+        # The last resorts are compiled side by side. It is rare that one does not fit, and the next has its turn.
+        assembler = _Assembler(chooser, calls, cliffs, unfit)
+        steps = assembler.with_layers(program.steps, joined)
+        if not (failed := set(assembler.untried).difference(chooser.compiled(assembler.untried))):
+            return dataclasses.replace(program, steps=steps)
+        unfit |= failed
 
 
 class _Assembler:
     """Makes layers of the winners: each a list of guarded choices that ends in one for any size."""
 
-    def __init__(self, chooser: Chooser, calls: Mapping[Region, Candidate], cliffs: Mapping[Run, str]) -> None:
+    def __init__(
+        self, chooser: Chooser, calls: Mapping[Region, Candidate], cliffs: Mapping[Run, str], unfit: Set[Kernel]
+    ) -> None:
         self._chooser, self._calls, self._cliffs = chooser, calls, cliffs
+        self._unfit = unfit
+        self.untried: list[Kernel] = []
         self._names: Counter[str] = Counter()
 
     def _choice(self, run: Run, point: int, limit: Size = 1) -> Choice:
@@ -69,7 +79,8 @@ class _Assembler:
             if candidate.guard.always_holds:
                 launches = tuple(candidate.launches())
                 kernels = [launch.kernel for launch in launches]
-                if not run[0].anchor or self._chooser.target.compile(kernels).kernels.keys() >= set(kernels):
+                if self._unfit.isdisjoint(kernels):
+                    self.untried += kernels if run[0].anchor else []
                     return Choice(candidate.name, Guard(), launches)
         raise AssertionError(f"{run[0].name} has no kernel for every size")
 

@@ -69,9 +69,9 @@ class ICudaEngine(Reporter):
     def __init__(self, logger: ILogger, plan: bytes, engine: Engine) -> None:
         super().__init__(logger)
         self._contexts: "weakref.WeakSet[IExecutionContext]" = weakref.WeakSet()
-        self._become(plan, engine)
+        self._become(lambda: plan, engine)
 
-    def _become(self, plan: bytes, engine: Engine) -> None:
+    def _become(self, plan: Callable[[], bytes], engine: Engine) -> None:
         """Takes on an engine, and so do the contexts made so far."""
         description = Description(engine)
         check_plugins(description.program)
@@ -99,7 +99,7 @@ class ICudaEngine(Reporter):
         return ISerializationConfig()
 
     def serialize(self) -> IHostMemory:
-        return IHostMemory(self._plan)
+        return IHostMemory(self._plan())
 
     def serialize_with_config(self, config: ISerializationConfig) -> IHostMemory:
         if config.get_flag(SerializationFlag.EXCLUDE_WEIGHTS):

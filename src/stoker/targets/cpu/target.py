@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
-from functools import lru_cache
 from pathlib import Path
 
+from stoker.caches import Cache, kernel_cache
 from stoker.ir.dtypes import DType
 from stoker.ir.primitives import Sort, Suppress
 from stoker.ir.sizes import Symbol
 from stoker.loops.kernels import Bench, Candidate, Compiled, Image, Kernel, KernelCode, Launch, Target
 from stoker.loops.nests import Nest
 from stoker.loops.regions import Region
-from stoker.native import Machine, compile_assembly, compile_object, host_machine
+from stoker.native import Machine, compile_assembly, host_machine
+from stoker.native.batches import Unit, compile_objects
+from stoker.runtime.host import default_threads
 from stoker.runtime.version import __version__
 from stoker.targets.cpu import templates
 from stoker.targets.cpu.bench import CpuBench
@@ -30,9 +33,11 @@ class CpuTarget(Target):
     device = "cpu"
     estimate_error = 1.6
 
-    def __init__(self, machine: Machine, threads: int = 1) -> None:
+    def __init__(self, machine: Machine, threads: int = 1, cache: Cache | None = None) -> None:
         self.machine = machine
         self.threads = threads
+        self._cache = cache or kernel_cache()
+        self._objects: dict[CpuKernel, bytes] = {}
         self.architecture = machine.name
         self.identity = f"{machine.cpu} {','.join(sorted(machine.features))} threads={threads} stoker={__version__}"
 
@@ -55,6 +60,9 @@ class CpuTarget(Target):
     def joint_candidates(self, regions: Sequence[Region], hints: Mapping[Symbol, int]) -> Iterator[Candidate]:
         yield from templates.joint_candidates(regions, templates.Setting(self.machine, self.threads, hints))
 
+    def premises(self, region: Region) -> object:
+        return templates.premises(region, self.machine)
+
     def _heap_launch(self, region: Region) -> Launch:
         operands = [operand.placement for operand in region.operands]
         if isinstance(region.anchor, Sort):
@@ -64,17 +72,20 @@ class CpuTarget(Target):
 
     def compile(self, kernels: Sequence[Kernel]) -> Compiled:
         # An object for each kernel lets an engine keep just the tuner's winners without compiling them again.
-        images: list[Image] = []
-        codes: dict[Kernel, KernelCode] = {}
-        for kernel in dict.fromkeys(kernels):
-            assert isinstance(kernel, CpuKernel)
-            codes[kernel] = KernelCode(len(images), kernel.symbol)
-            images.append(_compile(kernel, self.machine))
-        return Compiled(tuple(images), codes)
+        wanted = [kernel for kernel in dict.fromkeys(kernels) if isinstance(kernel, CpuKernel)]
+        if new := list({each for kernel in wanted for each in (kernel, *kernel.callees) if each not in self._objects}):
+            units, processes = [Unit(each.text, each.quick) for each in new], min(self.threads, default_threads())
+            self._objects.update(zip(new, compile_objects(units, self.machine, self._cache, processes), strict=True))
+        images = (Image(self._objects[x], callees=tuple(self._objects[each] for each in x.callees)) for x in wanted)
+        return Compiled(tuple(images), {kernel: KernelCode(at, kernel.symbol) for at, kernel in enumerate(wanted)})
 
     def listings(self, stems: Mapping[Kernel, Path]) -> Mapping[Kernel, Mapping[str, str]]:
+        assembly = functools.cache(lambda kernel: compile_assembly(kernel.text, self.machine, quick=kernel.quick))
         return {
-            kernel: {".ll": kernel.text, ".s": compile_assembly(kernel.text, self.machine, quick=kernel.quick)}
+            kernel: {
+                ".ll": "\n".join(each.text for each in (kernel, *kernel.callees)),
+                ".s": "\n".join(map(assembly, (kernel, *kernel.callees))),
+            }
             for kernel in stems
             if isinstance(kernel, CpuKernel)
         }
@@ -83,9 +94,3 @@ class CpuTarget(Target):
         host = host_machine()
         runs_here = self.machine.architecture == host.architecture and self.machine.features <= host.features
         return CpuBench(self.compile, sizes, self.threads) if runs_here else None
-
-
-@lru_cache(maxsize=4096)
-def _compile(kernel: CpuKernel, machine: Machine) -> Image:
-    callees = tuple(_compile(callee, machine).binary for callee in kernel.callees)
-    return Image(compile_object(kernel.text, machine, quick=kernel.quick), callees=callees)

@@ -7,11 +7,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from stoker.ir import sizes
+from stoker.ir.dtypes import INT8
 from stoker.loops.contraction import Contraction, contraction_of
 from stoker.loops.kernels import Candidate
 from stoker.loops.nests import count_of
 from stoker.loops.prologue import with_prologue
 from stoker.loops.regions import Region
+from stoker.native import Machine
 from stoker.targets.cpu.attention.kernel import attention_candidates
 from stoker.targets.cpu.gemm.arithmetic import FLOATS, widened
 from stoker.targets.cpu.gemm.block_dot import block_dot_candidates
@@ -19,12 +21,13 @@ from stoker.targets.cpu.gemm.bottleneck import bottleneck_candidates
 from stoker.targets.cpu.gemm.decoding import GEMV_ROWS, WeightVectors, decoding_candidates
 from stoker.targets.cpu.gemm.depthwise import depthwise_candidates, is_depthwise
 from stoker.targets.cpu.gemm.direct import direct_candidates
+from stoker.targets.cpu.gemm.packing import Panels
 from stoker.targets.cpu.gemm.toeplitz import toeplitz_candidates
 from stoker.targets.cpu.gemm.winograd import winograd_candidates
 from stoker.targets.cpu.recurrence import recurrence_candidates
 from stoker.targets.cpu.setting import Setting
 
-__all__ = ["Setting", "candidates", "joint_candidates"]
+__all__ = ["Setting", "candidates", "joint_candidates", "premises"]
 
 
 def _is_empty(region: Region) -> bool:
@@ -62,6 +65,13 @@ def _contraction_candidates(contraction: Contraction, setting: Setting) -> Itera
     yield from (
         replace(x, cost=math.inf) if rounding else x for x in decoding_candidates(contraction, weights, setting)
     )
+
+
+def premises(region: Region, machine: Machine) -> list[str]:
+    has_bytes = any(x.array is not None and x.dtype == INT8 for x in region.operands)
+    if not has_bytes or not (contraction := contraction_of(region)):
+        return []
+    return [kind.name for kind in Panels.of(contraction).arithmetics(contraction.a.operand.dtype, machine)]
 
 
 def joint_candidates(regions: Sequence[Region], setting: Setting) -> Iterator[Candidate]:

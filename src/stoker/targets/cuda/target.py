@@ -6,8 +6,9 @@ import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from stoker.caches import Cache, kernel_cache
 from stoker.errors import UnsupportedError
-from stoker.ir.dtypes import DType
+from stoker.ir.dtypes import FLOAT32, DType
 from stoker.ir.narrow import FLOAT8
 from stoker.ir.sizes import Symbol
 from stoker.loops.buffers import Buffer
@@ -21,6 +22,7 @@ from stoker.targets.cuda import templates
 from stoker.targets.cuda.bench import CudaBench
 from stoker.targets.cuda.fetching import fetching_launch
 from stoker.targets.cuda.gemm.cublaslt import library_candidate
+from stoker.targets.cuda.gemm.operands import has_headroom
 from stoker.targets.cuda.gpus import GpuModel
 from stoker.targets.cuda.kernel import GpuKernel, TritonKernel
 from stoker.targets.cuda.nests import nest_candidates, render_nest
@@ -43,8 +45,11 @@ class CudaTarget(Target):
     device = "cuda"
     candidates_at_level = (1, 2, 4, 6, 16, 1000)  # Each takes a second to compile.
 
-    def __init__(self, model: GpuModel, gpu: Gpu | None = None, *, tf32: bool = False) -> None:
+    def __init__(
+        self, model: GpuModel, gpu: Gpu | None = None, *, tf32: bool = False, cache: Cache | None = None
+    ) -> None:
         self.model, self.gpu, self._tf32 = model, gpu, tf32
+        self._cache = cache or kernel_cache()
         self.architecture = model.architecture
         self.has_float8 = FLOAT8 in model.tensor_core_dtypes
         self.room_beside = _RESULTS_OF_A_TILE * model.multiprocessors
@@ -86,6 +91,9 @@ class CudaTarget(Target):
         installed = cublas.find_cublas(self.gpu) if found and self.gpu else None
         return dataclasses.replace(found, name=f"{found.name} {installed.release}") if found and installed else None
 
+    def premises(self, region: Region) -> object:
+        return [has_headroom(x.array) for x in region.operands if x.array is not None and x.dtype == FLOAT32]
+
     def _setting(self, region: Region, hints: Mapping[Symbol, int]) -> Setting:
         pin = region.origin.pins.precision
         return Setting(self.model, hints, pin == "tf32" or (self._tf32 and pin != "fp32"))
@@ -104,7 +112,7 @@ class CudaTarget(Target):
     def compile(self, kernels: Sequence[Kernel]) -> Compiled:
         wanted = [kernel for kernel in dict.fromkeys(kernels) if isinstance(kernel, GpuKernel)]
         if new := [kernel for kernel in wanted if kernel not in self._binaries]:
-            self._binaries.update(zip(new, compile_kernels(new, self.model), strict=True))
+            self._binaries.update(zip(new, compile_kernels(new, self.model, (), self._cache), strict=True))
         if any(kernel in self._last_resorts and not self._binaries[kernel] for kernel in wanted):
             raise UnsupportedError(
                 f"Triton could not compile one of the model's kernels for {self.architecture}; the warning before this "
@@ -138,7 +146,7 @@ class CudaTarget(Target):
         # The drivers that compile PTX themselves are too old for the line information of inlined functions.
         if self.model.ptx_version is None:
             files = [f"{stems[kernel]}.py" for kernel in kernels]
-            self._binaries.update(zip(kernels, compile_kernels(kernels, self.model, files), strict=True))
+            self._binaries.update(zip(kernels, compile_kernels(kernels, self.model, files, self._cache), strict=True))
         images = zip(kernels, self.compile(kernels).images, strict=True)
         return {
             kernel: {".py" if isinstance(kernel, TritonKernel) else ".ll": kernel.source, ".ptx": image.ptx}

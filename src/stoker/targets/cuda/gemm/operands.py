@@ -143,7 +143,7 @@ def packed_b(
     Tensor cores want the terms side by side, and plain multipliers the columns.
     """
     term = sizes.new_axis(sizes.round_up(depth, VECTOR_BYTES // arithmetic.itemsize))
-    splits = arithmetic.splits_weights and operand.array is not None and _has_headroom(operand.array)
+    splits = arithmetic.splits_weights and operand.array is not None and has_headroom(operand.array)
 
     def arrange(x: Value) -> Value:
         rows = zero_padded(matrices(functions.cast(x, operand.dtype)), extent_of(term))
@@ -166,7 +166,7 @@ def _nearest_tf32(x: Value) -> Value:
     return functions.bitcast(bits, FLOAT32)
 
 
-def _has_headroom(weights: Array) -> bool:
+def has_headroom(weights: Array) -> bool:
     """Whether all stay finite when rounded. Others are split in the kernel, which looks out for infinities."""
     return bool(weights.min(initial=0) > -(2.0**127) and weights.max(initial=0) < 2.0**127)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-import contextlib
 import functools
 import hashlib
 import importlib.metadata
@@ -11,7 +10,6 @@ import json
 import logging
 import os
 import re
-import tempfile
 import zlib
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -19,18 +17,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from stoker.caches import NO_CACHE, Cache, digest
 from stoker.errors import OptionError
-from stoker.folders import cache_folder
 from stoker.loops.kernels import Image
 from stoker.targets.cuda.gpus import GPUS, GpuModel
 from stoker.targets.cuda.kernel import ENTRY, GpuKernel, LlvmKernel, TritonKernel
-from stoker.targets.cuda.toolchain.workers import ask_worker
+from stoker.workers import Workers
 
 _log = logging.getLogger("stoker")
 _PACKAGE = Path(__file__).parents[1]
 _OLDEST_TRITON = 3, 6
 _NEEDS_TRITON = {110: (3, 7)}
 _MOST_WORKERS = 32
+_workers = Workers(Path(__file__).with_name("worker.py"))
 _PTX_FOR_LLVM = 65
 """The first version with all of Turing's tensor-core instructions."""
 
@@ -73,7 +72,9 @@ def toolchain_digest() -> str:
     return hashlib.sha256(b"".join([triton_version().encode(), *map(Path.read_bytes, modules)])).hexdigest()[:16]
 
 
-def compile_kernels(kernels: Sequence[GpuKernel], gpu: GpuModel, files: Sequence[str] = ()) -> list[Binary | None]:
+def compile_kernels(
+    kernels: Sequence[GpuKernel], gpu: GpuModel, files: Sequence[str] = (), cache: Cache = NO_CACHE
+) -> list[Binary | None]:
     """The code of each kernel, or None for one that the GPU cannot hold or Triton cannot compile.
 
     Given the `files` that hold the kernels' sources, the code has line information.
@@ -81,7 +82,7 @@ def compile_kernels(kernels: Sequence[GpuKernel], gpu: GpuModel, files: Sequence
     triton_version()
     pool = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_WORKERS))
     try:
-        return list(pool.map(functools.partial(_compile, gpu=gpu), kernels, files or [""] * len(kernels)))
+        return list(pool.map(functools.partial(_compile, gpu=gpu, cache=cache), kernels, files or [""] * len(kernels)))
     finally:
         pool.shutdown(cancel_futures=True)
 
@@ -111,7 +112,7 @@ def _triton_request(kernel: TritonKernel, gpu: GpuModel) -> dict[str, Any]:
     }
 
 
-def _compile(kernel: GpuKernel, file: str, gpu: GpuModel) -> Binary | None:
+def _compile(kernel: GpuKernel, file: str, gpu: GpuModel, cache: Cache) -> Binary | None:
     request = {
         "source": kernel.source,
         "file": file,
@@ -121,37 +122,17 @@ def _compile(kernel: GpuKernel, file: str, gpu: GpuModel) -> Binary | None:
         "shared_bytes": gpu.shared_bytes_per_block,
         **(_llvm_request(kernel, gpu) if isinstance(kernel, LlvmKernel) else _triton_request(kernel, gpu)),
     }
-    path = _cache_path(request)
-    reply = _recall(path)
-    if reply is None:
-        reply = ask_worker(request)
+    key = digest(json.dumps(request), toolchain_digest())
+    if known := cache.get(key):
+        reply = json.loads(zlib.decompress(known))
+    else:
+        reply = _workers.ask(request)
         if "error" in reply:
             _log.warning("Triton could not compile %s for %s: %s", kernel.symbol, gpu.architecture, reply["error"])
             return None
-        _remember(path, reply)
+        cache.put(key, zlib.compress(json.dumps(reply).encode(), 1))
     if reply["shared_bytes"] > gpu.shared_bytes_per_block:
         return None
     # An old driver cannot load the cubin. It was made all the same, for what the assembler says about it.
     image = Image(b"" if gpu.ptx_version else base64.b64decode(reply["cubin"]), reply["ptx"])
     return Binary(image, reply["threads"], reply["shared_bytes"], reply["registers"], reply["spills"])
-
-
-def _cache_path(request: dict[str, Any]) -> Path:
-    return cache_folder() / "kernels" / hashlib.sha256(json.dumps([request, toolchain_digest()]).encode()).hexdigest()
-
-
-def _recall(path: Path) -> dict[str, Any] | None:
-    try:
-        reply: dict[str, Any] = json.loads(zlib.decompress(path.read_bytes()))
-    except (OSError, zlib.error):
-        return None
-    return reply
-
-
-def _remember(path: Path, reply: dict[str, Any]) -> None:
-    # A cache that cannot be written only costs time.
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(zlib.compress(json.dumps(reply).encode(), 1))
-        os.replace(file.name, path)

@@ -51,6 +51,8 @@ def folder(monkeypatch, tmp_path):
     """Engines are this test's own. Kernels are shared, which saves time."""
     monkeypatch.setattr(build_cache, "engine_cache", lambda _: caches.Cache(tmp_path / "engines", 1 << 30))
     monkeypatch.setattr(pipeline.refitting, "engine_cache", build_cache.engine_cache)
+    monkeypatch.setattr(definitions, "USER_OPERATORS", {})
+    monkeypatch.setattr("stoker.onnx.custom.USER_OPERATORS", definitions.USER_OPERATORS)
     return tmp_path / "engines"
 
 
@@ -110,8 +112,6 @@ def test_everything_that_a_build_depends_on_changes_its_key(monkeypatch):
             options = BuildOptions("cpu")
             object.__setattr__(options, field.name, OTHER_VALUES.get(field.name, [field.name]))
             keys.append(CachedBuild.of(model, options).key)
-    monkeypatch.setattr(definitions, "USER_OPERATORS", {})
-    monkeypatch.setattr("stoker.onnx.custom.USER_OPERATORS", definitions.USER_OPERATORS)
     for operator in ("Add", "Mul"):
         stoker.register_operator("Twice", domain="mine", body=SCALE.format(operator))
         keys.append(key(model))

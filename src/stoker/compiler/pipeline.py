@@ -34,7 +34,7 @@ from stoker.optimize.precision import choose_widths
 from stoker.optimize.precision_weights import round_weights
 from stoker.optimize.rules import simplify
 from stoker.optimize.schedule import expand_composites, recipe_nests, schedule
-from stoker.plan.writer import TargetBuild, write_engine, write_refitted
+from stoker.plan.writer import Contents, TargetBuild, write_engine, write_refitted
 from stoker.quantize.samples import Samples
 from stoker.quantize.statistics import PERCENTILE
 from stoker.quantize.weights import measure_moments, quantize_weights
@@ -122,7 +122,9 @@ def compile_model(
     stage = options.stopwatch.stage
     with stage("Fusing and scheduling"):
         schedules = [_schedule_for(processor, model, profiles, options) for processor in processors]
-        fit = refitting.fit_of(model, profiles, schedules, options)
+        graphs = [each.graph for each in schedules]
+        contents = Contents.of(model, graphs)
+        fit = refitting.fit_of(contents, profiles, schedules, options)
     notices = notices_for(processors)
     for notice in notices:
         _log.warning("%s", notice)
@@ -144,7 +146,7 @@ def compile_model(
     key = refitting.code_key(fit, schedules, options)
     if options.dump_kernels is None and (code := refitting.earlier_code(fit, key, options)):
         with stage("Writing the engine"):
-            return write_refitted(model, schedules[0].program, code, header)
+            return write_refitted(contents, schedules[0].program, code, header)
     with stage("Writing kernels"), _timing_cache(options) as cache:
         builds = [_build_for(each, options, cache) for each in schedules]
     if options.dump_kernels is not None:
@@ -152,7 +154,8 @@ def compile_model(
         folders = (Path(options.dump_kernels, part) for part in parts)
         builds = [dataclasses.replace(build, dump_folder=at) for build, at in zip(builds, folders, strict=True)]
     with stage("Writing the engine"):
-        file = write_engine(model, builds, header, fit if refitting.is_refittable(model, builds) else None)
+        is_refittable = refitting.is_refittable([model.graph, *graphs], builds)
+        file = write_engine(contents, builds, header, fit if is_refittable else None)
         refitting.keep_code(file, key, options)
     return file
 

@@ -20,12 +20,10 @@ from stoker.compiler.build_cache import is_watched, options_digest, versions
 from stoker.compiler.options import BuildOptions
 from stoker.compiler.processors import Processor
 from stoker.compiler.profiles import Profile
-from stoker.ir.graph import Graph, Model
+from stoker.ir.graph import Graph
 from stoker.loops.regions import Region
 from stoker.loops.steps import Program, walk_steps
-from stoker.plan.graph_format import encode_model
-from stoker.plan.weights import WeightStore
-from stoker.plan.writer import MachineCode, TargetBuild
+from stoker.plan.writer import Contents, MachineCode, TargetBuild
 from stoker.runtime import Engine
 from stoker.runtime.engine_file import EngineFile
 from stoker.runtime.errors import EngineFileError
@@ -47,27 +45,27 @@ class Scheduled:
     points: Sequence[Point]
 
 
-def fit_of(model: Model, profiles: Sequence[Profile], schedules: Sequence[Scheduled], options: BuildOptions) -> str:
+def fit_of(
+    contents: Contents, profiles: Sequence[Profile], schedules: Sequence[Scheduled], options: BuildOptions
+) -> str:
     """Equal for builds whose code serves for each other's weights."""
-    own = set(model.graph.captured())
 
-    def facts(each: Scheduled) -> Iterator[bytes | str]:
+    def facts(each: Scheduled) -> Iterator[str]:
         target = each.processor.target
         yield repr((each.processor.name, target.architecture, each.processor.host.architecture))
         for region in (step for step in walk_steps(each.program.steps) if isinstance(step, Region)):
             yield repr((region.name, region.key, region.precision, target.premises(region)))
-        # What was folded for this target alone stays with its code.
-        yield from (x.array.tobytes() for x in each.graph.captured() if x not in own and x.array is not None)
 
     header = {key: entry for key, entry in options.header.items() if key not in _ONLY_DESCRIBING}
     chosen = repr((options.precision, options.workspace, options.calls_library, options.has_branches, profiles, header))
-    graph = encode_model(model, WeightStore())
-    return digest(source_digest(), chosen, graph, *(fact for each in schedules for fact in facts(each)))
+    return digest(
+        source_digest(), chosen, contents.graph, contents.places, *(fact for each in schedules for fact in facts(each))
+    )
 
 
-def is_refittable(model: Model, builds: Sequence[TargetBuild]) -> bool:
+def is_refittable(graphs: Sequence[Graph], builds: Sequence[TargetBuild]) -> bool:
     """A file holds equal small constants once, so one that belongs to the code could change with one of the model."""
-    own = {id(x.array): x.array for x in model.graph.captured() if x.array is not None}
+    own = {id(x.array): x.array for graph in graphs for x in graph.captured() if x.array is not None}
     read = (buffer.array for build in builds for each in build.program.preparations for buffer in each.constants)
     others = {array.tobytes() for array in read if array is not None and id(array) not in own}
     lengths = set(map(len, others))

@@ -16,6 +16,7 @@ import json
 import math
 import types
 import typing
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -44,6 +45,14 @@ _AXIS_NUMBERS: dict[Atom, int] = {axis: -1 - number for number, axis in enumerat
 
 def encode_model(model: Model, store: WeightStore) -> bytes:
     return _Encoder(store).document(model)
+
+
+def encode_constants(graphs: Sequence[Graph], store: WeightStore) -> bytes:
+    """Puts the graphs' constants in the store, and says where they lie."""
+    encoder = _Encoder(store)
+    for value in (value for graph in graphs for value in graph.captured()):
+        encoder._use(value)
+    return json.dumps(list(encoder._constants.values())).encode()
 
 
 def read_model(file: EngineFile, *, trusted: bool = True) -> Model:

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker.ir.graph import Model
+from stoker.ir.graph import Graph, Model
 from stoker.loops.kernels import Target
 from stoker.loops.scalars import Fault
 from stoker.loops.steps import Program
@@ -24,7 +24,7 @@ from stoker.plan.describing import describe_layers, describe_tensor, tensor_info
 from stoker.plan.dumping import dump_kernels
 from stoker.plan.emitting import Ledger
 from stoker.plan.fetched_sizes import FetchedSizes
-from stoker.plan.graph_format import encode_model
+from stoker.plan.graph_format import encode_constants, encode_model
 from stoker.plan.launches import KernelTable
 from stoker.plan.lifetimes import launches_of
 from stoker.plan.resident_sizes import ResidentSizes
@@ -101,25 +101,39 @@ class MachineCode:
         )
 
 
+@dataclass(frozen=True)
+class Contents:
+    """All of an engine but its code. `places` tells where the constants lie that were folded for a target."""
+
+    graph: bytes
+    places: bytes
+    store: WeightStore
+
+    @classmethod
+    def of(cls, model: Model, scheduled: Sequence[Graph] = ()) -> Contents:
+        store = WeightStore()
+        return cls(encode_model(model, store), encode_constants(scheduled, store), store)
+
+
 def write_engine(
-    model: Model, builds: Sequence[TargetBuild], header: Mapping[str, Any], fit: str | None = None
+    model: Model | Contents, builds: Sequence[TargetBuild], header: Mapping[str, Any], fit: str | None = None
 ) -> EngineFile:
     """`header` adds to the file's own. Its "profiles" are a list of `{input: [min, opt, max]}`."""
-    store, state = WeightStore(), header.get("state")
-    graph, model_bytes = encode_model(model, store), store.size
-    targets, descriptions = zip(*(_write_target(build, store, state) for build in builds), strict=True)
-    return _framed(builds[0].program, header, graph, store, model_bytes, MachineCode(fit, targets, descriptions))
+    contents = model if isinstance(model, Contents) else Contents.of(model)
+    model_bytes, state = contents.store.size, header.get("state")
+    targets, descriptions = zip(*(_write_target(build, contents.store, state) for build in builds), strict=True)
+    return _framed(contents, builds[0].program, MachineCode(fit, targets, descriptions), header, model_bytes)
 
 
-def write_refitted(model: Model, program: Program, code: MachineCode, header: Mapping[str, Any]) -> EngineFile:
-    store = WeightStore()
-    return _framed(program, header, encode_model(model, store), store, store.size, code)
+def write_refitted(contents: Contents, program: Program, code: MachineCode, header: Mapping[str, Any]) -> EngineFile:
+    return _framed(contents, program, code, header, contents.store.size)
 
 
 def _framed(
-    program: Program, header: Mapping[str, Any], graph: bytes, store: WeightStore, model_bytes: int, code: MachineCode
+    contents: Contents, program: Program, code: MachineCode, header: Mapping[str, Any], model_bytes: int
 ) -> EngineFile:
-    targets, size, state = tuple(code.targets), store.size + len(code.constants), header.get("state")
+    graph, store, state = contents.graph, contents.store, header.get("state")
+    targets, size = tuple(code.targets), store.size + len(code.constants)
     inputs, outputs = (tuple(map(tensor_info, side)) for side in (program.inputs, program.outputs))
     profiles = header.get("profiles", [])
     described = {

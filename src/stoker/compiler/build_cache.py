@@ -131,7 +131,7 @@ class CachedBuild:
         if isinstance(model, str | os.PathLike):
             self.path = Path(model)
             return self._files_digest([self.path])
-        if isinstance(model, getattr(sys.modules.get("onnx"), "ModelProto", ())):
+        if type(model).__name__ == "ModelProto":
             model = model.SerializeToString()
         if not isinstance(model, bytes | bytearray | memoryview) or not self.cache.takes(len(model)):
             raise _Unkeyable

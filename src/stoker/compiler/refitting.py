@@ -74,9 +74,10 @@ def is_refittable(graphs: Sequence[Graph], builds: Sequence[TargetBuild]) -> boo
 
 def code_key(fit: str, schedules: Sequence[Scheduled], options: BuildOptions) -> str | None:
     """Code from the cache must also have been tuned as this build would tune it."""
-    chosen = engine_cache(options.cache).folder and options_digest(options, without=_SETTLED_BY_THE_GRAPH)
+    if engine_cache(options.cache).folder is None or not (chosen := options_digest(options, _SETTLED_BY_THE_GRAPH)):
+        return None
     tuned: list[Any] = [[each.processor.target.identity, each.processor.host.identity] for each in schedules]
-    return chosen and digest("code", fit, chosen, json.dumps([tuned, versions()]))
+    return digest("code", fit, chosen, json.dumps([tuned, versions()]))
 
 
 def earlier_code(fit: str, key: str | None, options: BuildOptions) -> MachineCode | None:

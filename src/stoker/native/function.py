@@ -66,7 +66,8 @@ class Function(Instructions):
         self._last_when = (-1, "", "")
 
     def _preheader(self) -> Block:
-        self._lines.append(invariants := [])
+        invariants: list[str] = []
+        self._lines.append(invariants)
         return Block(invariants)
 
     @contextmanager

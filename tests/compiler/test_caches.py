@@ -243,6 +243,32 @@ def test_a_refit_compiles_nothing_and_equals_a_fresh_build(monkeypatch, precisio
         assert_same(engine.run(FEED), fresh.run(FEED), tolerance=0)
 
 
+def recurrent(seed):
+    weights = {"w": floats(1, 32, 4, seed=seed), "r": floats(1, 32, 8, seed=seed)}
+    return parse("(float[3,1,4] x) => (y) { y = LSTM<hidden_size=8>(x, w, r) }", **weights)
+
+
+def quantized(seed):
+    codes, scale = (floats(64, 64, seed=seed) * 20).astype(np.int8), np.float32(1 + seed // 2)
+    return parse("(float[5,64] x) => (y) { w = DequantizeLinear(q, s)  y = MatMul(x, w) }", q=codes, s=scale)
+
+
+@pytest.mark.parametrize("make", [recurrent, quantized])
+def test_weights_that_are_rearranged_or_decoded_never_go_stale(make):
+    for model in map(make, range(3)):
+        engine = stoker.build(model, device="cpu")
+        feed = {"x": floats(*engine.inputs[0].shape)}
+        assert_same(engine.run(feed), reference(model)(feed))
+
+
+def test_a_gpus_engine_is_refitted(cuda, monkeypatch):
+    old, new = (parse("(float[4,32] x) => (y) { y = MatMul(x, w) }", w=floats(32, 16, seed=at)) for at in (0, 1))
+    engine, feed = stoker.build(old, device="cuda", precision="fp16"), {"x": floats(4, 32)}
+    forbid(monkeypatch, pipeline, "tune")
+    refitted = stoker.build(new, device="cuda", precision="fp16", refit=engine)
+    assert_same(refitted.run(feed), reference(new)(feed), tolerance=5e-3)
+
+
 @pytest.mark.parametrize("change", [{"slope": np.float32(0.25)}, {"bias": np.zeros(8, "f"), "mean": np.zeros(8, "f")}])
 def test_code_that_relied_on_a_value_is_not_refitted(change, caplog):
     old = stoker.build(network(**change), device="cpu")

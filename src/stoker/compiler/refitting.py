@@ -55,6 +55,9 @@ def fit_of(
         yield repr((each.processor.name, target.architecture, each.processor.host.architecture))
         for region in (step for step in walk_steps(each.program.steps) if isinstance(step, Region)):
             yield repr((region.name, region.key, region.precision, target.premises(region)))
+        # One number can become a literal in a recipe too.
+        arrays = [x.array for x in each.graph.captured() if x.array is not None]
+        yield repr([x.flat[:1].tobytes() if x.size == 1 or not any(x.strides) else None for x in arrays])
 
     header = {key: entry for key, entry in options.header.items() if key not in _ONLY_DESCRIBING}
     chosen = repr((options.precision, options.workspace, options.calls_library, options.has_branches, profiles, header))
@@ -64,9 +67,14 @@ def fit_of(
 
 
 def is_refittable(graphs: Sequence[Graph], builds: Sequence[TargetBuild]) -> bool:
-    """A file holds equal small constants once, so one that belongs to the code could change with one of the model."""
+    """Whether all that the code brings along is constants of its tactics, which no weight went into."""
     own = {id(x.array): x.array for graph in graphs for x in graph.captured() if x.array is not None}
-    read = (buffer.array for build in builds for each in build.program.preparations for buffer in each.constants)
+    preparations = [each for build in builds for each in build.program.preparations]
+    sources = (each.weight.recipe.captured() for each in preparations if each.weight.recipe)
+    if any(constants and not any(id(x.array) in own for x in constants) for constants in sources):
+        return False
+    # A file holds equal small constants once, so one of the code's could change with one of the model's.
+    read = (buffer.array for each in preparations for buffer in each.constants)
     others = {array.tobytes() for array in read if array is not None and id(array) not in own}
     lengths = set(map(len, others))
     return not any(array.nbytes in lengths and array.tobytes() in others for array in own.values())

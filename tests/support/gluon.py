@@ -11,11 +11,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import triton.language as tl
+from triton.runtime.interpreter import TensorHandle
 
 from stoker.targets.cuda.device import hopper
 
 _PATIENCE_SECONDS = 20
 _changed = threading.Condition()
+_moved_rows = contextvars.ContextVar("rows of A", default=None)
 
 
 def _plain(value):
@@ -35,7 +37,9 @@ class _Shared:
 
     def index(self, number):
         assert 0 <= _plain(number) < self.shape[0]
-        return self._items.setdefault(_plain(number), _Shared(self.dtype, self.shape[1:]))
+        item = self._items.setdefault(_plain(number), _Shared(self.dtype, self.shape[1:]))
+        item.whole, item.number = self, _plain(number)
+        return item
 
     def load(self, layout):
         return self.content
@@ -47,7 +51,9 @@ class _Shared:
         return _Shared(self.dtype, self.shape[::-1], content=tl.trans(self.content))
 
     def _reinterpret(self, dtype, shape, layout):
-        return _Shared(dtype, shape, content=self.content.to(dtype, bitcast=True))
+        seen = _Shared(dtype, shape, content=self.content.to(dtype, bitcast=True))
+        seen.rows = self.rows.view(seen.content.handle.data.dtype)
+        return seen
 
     def count(self, change):
         self.awaited_bytes += change
@@ -74,8 +80,21 @@ def _wait(barrier, parity):
 
 def _tma_load(descriptor, corner, barrier, memory, pred=True):
     if _plain(pred):
-        memory.content = descriptor.load(corner).reshape(*memory.shape)
-        barrier.count(-memory.content.handle.data.nbytes)
+        # A box may be larger than the block that it is copied to, and then goes on into the next ones.
+        rows = descriptor.load(corner).handle.data[tuple(map(slice, descriptor.box))].reshape(-1, memory.shape[1])
+        memory.rows, height = rows, memory.shape[0]
+        for block in range(-(-len(rows) // height)):
+            part = np.resize(rows[block * height :], memory.shape)
+            memory.whole.index(memory.number + block).content = _tensor(part, memory.dtype)
+        barrier.count(-rows.nbytes)
+
+
+def _tensor(array, dtype):
+    return tl.tensor(TensorHandle(array, dtype), tl.block_type(dtype, list(array.shape)))
+
+
+def _move_a(first, pitch, row_bytes):
+    _moved_rows.set((_plain(first) + _plain(pitch) * np.arange(8)[:, None] + np.arange(8)).reshape(-1))
 
 
 def _tma_store(descriptor, corner, memory):
@@ -84,12 +103,13 @@ def _tma_store(descriptor, corner, memory):
 
 def _multiply(left, right, total, use_acc, is_async):
     start = total if _plain(use_acc) else tl.zeros_like(total)
+    if (moved := _moved_rows.get()) is not None:
+        left = _tensor(left.rows[moved], left.content.dtype)
     return tl.dot(left.content if isinstance(left, _Shared) else left, right.content, start, out_dtype=total.dtype)
 
 
 def _stages_for(descriptor, count):
-    *box, width = map(_plain, descriptor.block_shape)
-    return _Shared(descriptor.dtype, [count, int(np.prod(box)), width])
+    return _Shared(descriptor.dtype, [count, *descriptor.declared[-2:]])
 
 
 def _specialize(jobs, warps, registers):
@@ -111,6 +131,7 @@ def install():
     space = types.SimpleNamespace
     hopper.specialize, hopper.expect, hopper.tma_load, hopper.stages_for = _specialize, _expect, _tma_load, _stages_for
     hopper.accumulator_layout = hopper.operand_layout = hopper.row_layout = hopper.sync_warpgroup = _nothing
+    hopper.move_a = _move_a
     hopper.gl = space(
         int64=tl.int64,
         float32=tl.float32,

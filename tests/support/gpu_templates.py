@@ -20,7 +20,7 @@ from stoker.optimize.precision import choose_widths
 from stoker.optimize.schedule import schedule
 from stoker.runtime.cuda import Gpu
 from stoker.targets.cuda.bench import CudaBench
-from stoker.targets.cuda.gemm import search
+from stoker.targets.cuda.gemm import halo, search
 from stoker.targets.cuda.gpus import gpu_named
 from stoker.targets.cuda.target import CudaTarget
 from stoker.tune.tasks import buffer_of
@@ -46,7 +46,9 @@ def conv(x, w, stride=1, pad=0, dilation=1, groups=1):
 class Problem:
     """`function` of inputs with these shapes, on a GPU of that architecture with few multiprocessors."""
 
-    def __init__(self, function, *shapes, precision="fp16", dtype=np.float32, hints=None, sm=90, multiprocessors=4):
+    def __init__(
+        self, function, *shapes, precision="fp16", dtype=np.float32, hints=None, sm=90, multiprocessors=4, shared=None
+    ):
         with Trace() as trace:
             values = [placeholder(np.dtype(dtype), tuple(getattr(n, "size", n) for n in shape)) for shape in shapes]
             self.graph = trace.finish(values, [function(*values)])
@@ -56,6 +58,7 @@ class Problem:
         self.program = schedule(Model(graph, names, ("y",)), self.hints, widths)
         self.regions = [step for step in self.program.steps if isinstance(step, Region)]
         model = dataclasses.replace(gpu_named(f"sm_{sm}"), multiprocessors=multiprocessors)
+        model = dataclasses.replace(model, shared_bytes_per_block=shared or model.shared_bytes_per_block)
         self.target = CudaTarget(model, tf32=precision == "tf32")
 
     def plain(self, regions):
@@ -68,7 +71,10 @@ class Problem:
 
     def candidates(self, count=1):
         own, target = self.regions[self.own(count)], self.target
-        with mock.patch.multiple(search, _WORTH_TUNING=0, _MOST_OFFERED=1000):
+        with (
+            mock.patch.multiple(search, _WORTH_TUNING=0, _MOST_OFFERED=1000),
+            mock.patch.multiple(halo, _WORTH_OFFERING=0, _MOST_OFFERED=1000),
+        ):
             found = target.joint_candidates(own, self.hints) if count > 1 else target.candidates(*own, self.hints)
             return sorted(found, key=lambda candidate: candidate.cost)
 
@@ -107,5 +113,5 @@ class Problem:
                 if expected.dtype.kind in "iu":
                     np.testing.assert_array_equal(result, expected, candidate.name)
                 else:
-                    bound = TOLERANCES[self.precision] * np.abs(np.nan_to_num(expected)).max(initial=0)
+                    bound = TOLERANCES[self.precision] * np.abs(expected[np.isfinite(expected)]).max(initial=0)
                     np.testing.assert_allclose(result, expected, 0, bound, err_msg=candidate.name)

@@ -90,12 +90,15 @@ def _scalar(value, type_):
 def _argument(parameter, value):
     if isinstance(value, Descriptor):
         element, block = re.fullmatch(r"tensordesc<(\w+)\[(.*)\]>", parameter.type).groups()
-        return tl.make_tensor_descriptor(
+        declared = [int(extent) for extent in block.split(",")]
+        described = tl.make_tensor_descriptor(
             _scalar(value.address, tl.str_to_ty(f"*{element}", None)),
             [_scalar(extent, tl.int32) for extent in value.shape],
             [*(_scalar(stride, tl.int64) for stride in value.strides[:-1]), tl.constexpr(1)],
-            [*map(tl.constexpr, value.box[:-1]), tl.constexpr(int(block.split(",")[-1]))],
+            [*(tl.constexpr(1 << (n - 1).bit_length()) for n in value.box[:-1]), tl.constexpr(declared[-1])],
         )
+        described.box, described.declared = value.box[:-1], declared
+        return described
     assert value % parameter.multiple == 0, f"{value} was promised to be a multiple of {parameter.multiple}"
     return _scalar(value, tl.str_to_ty(parameter.type, None))
 

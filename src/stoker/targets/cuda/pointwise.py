@@ -31,7 +31,7 @@ def write_pointwise(writer: KernelWriter, nest: Nest, tiling: PointwiseTiling) -
     for reduction in nest.reductions:
         taps = count_of(reduction.axes)
         is_small = isinstance(taps, int) and taps <= MOST_UNROLLED
-        scope.give(reduction, _unrolled(scope, reduction) if is_small else _looped(scope, reduction, positions))
+        scope.give(reduction, _unrolled(scope, reduction) if is_small else looped(scope, reduction, positions))
     if nest.ordered:
         scope = _one_by_one(scope, nest)
     scope.store_all(nest.stores)
@@ -66,7 +66,7 @@ def _unrolled(scope: Scope, reduction: Reduction) -> Term:
     return total or _identity(scope, reduction)
 
 
-def _looped(scope: Scope, reduction: Reduction, positions: list[Term]) -> Term:
+def looped(scope: Scope, reduction: Reduction, positions: list[Term]) -> Term:
     start = _identity(scope, reduction)
     for position in positions:
         start = scope.spread(start, position)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -18,6 +19,8 @@ from stoker.targets.cuda.gemm import gemv
 from stoker.targets.cuda.gemm.arithmetic import Arithmetic, arithmetic_for
 from stoker.targets.cuda.gemm.depthwise import depthwise_candidates, is_depthwise
 from stoker.targets.cuda.gemm.first_layer import first_layer_gemms
+from stoker.targets.cuda.gemm.groups import merged_groups
+from stoker.targets.cuda.gemm.halo import halo_candidates
 from stoker.targets.cuda.gemm.offers import offered_for
 from stoker.targets.cuda.gemm.operands import Gemm, gemm_of
 from stoker.targets.cuda.gemm.search import any_size, gemm_candidates
@@ -29,6 +32,7 @@ from stoker.targets.cuda.simt.multipliers import Multiplier, multiplier_for
 from stoker.targets.cuda.simt.rewriting import packing_for
 
 ANCHORS = (MatMul, Conv, Attention)
+_MOST_FOR_EACH_MERGING = 3
 
 
 def _arithmetic(region: Region, setting: Setting) -> Arithmetic | None:
@@ -76,7 +80,12 @@ def _contraction_candidates(contraction: Contraction, arithmetic: Arithmetic, se
     if multiplier := _multiplier(arithmetic, setting):
         yield from simt.contraction_candidates(contraction, multiplier, setting)
         return
-    for gemm in (gemm_of(contraction, arithmetic), *first_layer_gemms(contraction, arithmetic)):
+    plain = gemm_of(contraction, arithmetic)
+    yield from halo_candidates(contraction, plain, setting)
+    for merged, gemm in merged_groups(contraction, arithmetic):
+        yield from halo_candidates(merged, gemm, setting)
+        yield from itertools.islice(gemm_candidates(gemm, setting), _MOST_FOR_EACH_MERGING)
+    for gemm in (plain, *first_layer_gemms(contraction, arithmetic)):
         yield from offered_for(gemm, setting)
 
 

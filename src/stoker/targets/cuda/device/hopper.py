@@ -99,6 +99,17 @@ def wgmma_3xtf32(total, left, high, low):
 
 
 @gluon.jit
+def move_a(first, pitch: gl.constexpr, row_bytes: gl.constexpr):
+    """Has later wgmmas read A from its row `first` on, in runs of eight rows that start `pitch` rows apart.
+
+    The swizzle goes by the bits of each address, so any row may be the first. `toolchain.ptx` adds `a_shift` to the
+    matrix descriptors, whose low word holds the address and whose high word the distance, both in units of 16 bytes.
+    """
+    low, high = gl.to_tensor(first * (row_bytes // 16)), gl.to_tensor((pitch - 8) * (row_bytes // 16))
+    gl.inline_asm_elementwise("mov.b64 a_shift, {$1, $2}; // $0", "=r,r,r", [low, high], gl.int32, False, 1)
+
+
+@gluon.jit
 def await_wgmma(totals, pending: gl.constexpr):
     if len(totals) == 1:
         return (hopper.warpgroup_mma_wait(pending, totals),)
@@ -114,8 +125,19 @@ def await_tma_stores():
 
 
 @gluon.jit
-def tma_store(descriptor, corner, memory, value):
-    memory.store(value)
+def publish_shared():
+    """Lets TMA see what this warpgroup has stored in shared memory."""
     hopper.fence_async_shared()
     sync_warpgroup()
+
+
+@gluon.jit
+def tma_store(descriptor, corner, memory, value):
+    memory.store(value)
+    publish_shared()
+    tma_store_shared(descriptor, corner, memory)
+
+
+@gluon.jit
+def tma_store_shared(descriptor, corner, memory):
     tma.async_copy_shared_to_global(descriptor, corner, memory)

@@ -127,6 +127,11 @@ def byte_as_float(x):
 
 
 @triton.jit
+def has_nan(matrix):
+    return tl.reduce(tl.reduce((matrix != matrix).to(tl.int32), 1, combine_add), 0, combine_add) != 0
+
+
+@triton.jit
 def combine_add(left, right):
     return left + right
 

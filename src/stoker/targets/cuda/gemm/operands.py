@@ -16,7 +16,7 @@ from stoker.loops.contraction import Contraction, extents_of
 from stoker.loops.decoding import PackedWeights
 from stoker.loops.nests import Nest, Store, count_of
 from stoker.loops.regions import Operand
-from stoker.loops.scalars import Load, Scalar, extent_of
+from stoker.loops.scalars import Load, Reduction, Scalar, extent_of
 from stoker.targets.cuda.gemm.arithmetic import Arithmetic
 from stoker.targets.cuda.setting import VECTOR_BYTES
 
@@ -102,6 +102,8 @@ class Gemm:
     """Neighbouring terms do not lie side by side, so threads had better spread along the rows."""
     finishing: tuple[Nest, ...] = ()
     """Does the epilogue, where the stores leave only partial sums."""
+    exact: Reduction | None = None
+    """Where the main loop may make a NaN that the model does not: the sum by which a tile that has one is redone."""
 
     @property
     def n_extent(self) -> Size:

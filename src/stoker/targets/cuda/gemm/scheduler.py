@@ -10,11 +10,12 @@ from stoker.ir import sizes
 from stoker.ir.sizes import Size, Symbol
 from stoker.loops.buffers import Buffer
 from stoker.loops.nests import count_of, gates_of
-from stoker.loops.scalars import Apply, Gate, Load, extent_of
+from stoker.loops.scalars import Apply, Gate, Load, Reduction, extent_of
 from stoker.targets.cuda import blocks
 from stoker.targets.cuda.gemm.operands import Gemm, GemmOperand
 from stoker.targets.cuda.gemm.tiles import Part, Tile
 from stoker.targets.cuda.operations import approximable_parts
+from stoker.targets.cuda.pointwise import looped
 from stoker.targets.cuda.scope import Scope
 from stoker.targets.cuda.source import Term
 
@@ -91,9 +92,14 @@ class Results(NamedTuple):
     scope: Scope
     axes: frozenset[Symbol]
     gates: Sequence[Gate]
+    exact: Reduction | None = None
 
     def given(self, totals: Mapping[Part, str]) -> Scope:
         self.scope.accumulator = Term(totals[self.part], self.axes)
+        if self.exact:
+            self.scope.accumulator = total = Term(self.scope.block.variable(totals[self.part]), self.axes)
+            again = self.scope.nested(f"if has_nan({total}):")
+            again.block.line(f"{total} = {looped(again, self.exact, [total])}")
         for gate in self.gates:
             self.scope.give(gate, Term(totals[self.part._replace(gate=gate.number)], self.axes))
         return self.scope
@@ -136,7 +142,8 @@ class TileCoordinates:
     def results(self, part: Part, lanes: Lanes = lanes, subtile: int = 0) -> Results:
         """Of the blocks that share a sum, each finishes some of the rows."""
         scope, axes = self.on_rows(self.scope, self._share(lanes, subtile))
-        return Results(part, self.on_columns(scope, part, lanes), axes | {self.gemm.n}, gates_of(self.gemm.stores))
+        gemm = self.gemm
+        return Results(part, self.on_columns(scope, part, lanes), axes | {gemm.n}, gates_of(gemm.stores), gemm.exact)
 
     def _share(self, lanes: Lanes, subtile: int = 0) -> str:
         count = self.tile.m // (self.tile.split_k * self.tile.subtiles)

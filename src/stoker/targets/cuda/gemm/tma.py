@@ -35,14 +35,19 @@ class TmaTensor:
     shape: Shape
     strides: Shape
 
-    def descriptor(self, parameters: Parameters, box: Sequence[int], width: int, *, rounds: bool = False) -> str:
-        """Triton is told that a box of several axes is one column of rows: in shared memory the two lie alike."""
+    def descriptor(
+        self, parameters: Parameters, box: Sequence[int], width: int, rows: int = 0, *, rounds: bool = False
+    ) -> str:
+        """Triton is told that a box of several axes is one column of rows: in shared memory the two lie alike.
+
+        Of a box whose size is no power of two, it is told only the first `rows`.
+        """
         itemsize = self.buffer.dtype.itemsize
         line = min(width * itemsize, _WIDEST_SWIZZLE)
         swizzle = line if line > VECTOR_BYTES else 0
         extents = (*box, line // itemsize)
         described = TensorMap(self.buffer, self.offset, self.shape, self.strides, extents, swizzle, rounds)
-        return parameters.descriptor(described, [*[1] * (len(box) - 1), math.prod(box), width])
+        return parameters.descriptor(described, [*[1] * (len(box) - 1), rows or math.prod(box), width])
 
 
 def _checked(buffer: Buffer, offset: Size, shape: Shape, strides: Shape) -> TmaTensor | None:

@@ -35,13 +35,15 @@ def edited(ptx: str, parameters: Sequence[str], cluster: int, unsigned: Sequence
     if re.search(r"\.target sm_[56]\d\b", ptx):
         # Before Volta every atomic is relaxed and spans the GPU, and may not say so.
         ptx = re.sub(r"atom\.global\.(gpu\.relaxed|relaxed\.gpu)", "atom.global", ptx)
+    if "a_shift" in ptx:
+        ptx = _with_moving_a(ptx)
     return _without_packed_additions(ptx)
 
 
-def _replaced(ptx: str, old: str, new: str) -> str:
+def _replaced(ptx: str, old: str, new: str, count: int = -1) -> str:
     if old not in ptx:
         raise PtxError(f"it has no {old.strip()}")
-    return ptx.replace(old, new)
+    return ptx.replace(old, new, count)
 
 
 def _with_prefetched_tensor_maps(ptx: str, names: Sequence[str], count: int) -> str:
@@ -55,6 +57,16 @@ def _with_prefetched_tensor_maps(ptx: str, names: Sequence[str], count: int) -> 
             raise PtxError("the kernel's body was not found")
         rest = f"{head}{brace}{fetch}\n{body}"
     return before + entry + rest
+
+
+def _with_moving_a(ptx: str) -> str:
+    """Adds the register that `hopper.move_a` sets to each wgmma's descriptor of A."""
+    moved = r"{ .reg .b64 moved; add.s64 moved, \2, a_shift; \1, moved, \3 }"
+    ptx, count = re.subn(r"(wgmma\.mma_async\S*\s+\{[^}]*\}),\s*(%rd\d+),([^;]*;)", moved, ptx)
+    if count != ptx.count("wgmma.mma_async"):
+        raise PtxError("a wgmma does not take A by a descriptor")
+    before, entry, rest = ptx.partition(".entry")
+    return before + entry + _replaced(rest, "\n{\n", "\n{\n.reg .b64 a_shift;\n", 1)
 
 
 def _without_packed_additions(ptx: str) -> str:

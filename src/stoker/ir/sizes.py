@@ -180,6 +180,13 @@ def divide(dividend: Size, divisor: Size) -> tuple[Size, Size]:
             return whole + int(low) // divisor, rest - int(low) // divisor * divisor
         if (split := _divide_common_factor(rest, divisor)) is not None:
             return whole + split[0], split[1]
+    elif len(terms_of(divisor)) == 1 and (factor := terms_of(divisor)[0][1]) > 1:
+        # (u*d + v) // (f*d) == u // f where 0 <= v < d.
+        unit = from_terms([(terms_of(divisor)[0][0], 1)])
+        coarse, fine = _long_division(rest, unit)
+        if coarse != 0 and within(fine, unit):
+            quotient, left = divide(coarse, factor)
+            return whole + quotient, left * unit + fine
     return whole + _quotient(rest, divisor), _remainder(rest, divisor)
 
 

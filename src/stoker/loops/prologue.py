@@ -33,7 +33,7 @@ class Computed(Operand):
     def element(self, index: Sequence[Size], inside: Size = 1) -> Scalar:
         value = Substitution(dict(zip(self._axes, index, strict=True))).scalar(self._value)
         zero = scalars.literal(0, value.dtype)
-        return self.as_multiplied(scalars.choose(inside, _masked(value, inside), zero))
+        return self.as_multiplied(scalars.choose(inside, masked(value, inside), zero))
 
     @property
     def placement(self) -> Placement:
@@ -89,7 +89,7 @@ def _stored_at(offset: Size, buffer: Buffer, nests: Sequence[Nest]) -> Scalar | 
         inside = 1 if is_covered else sizes.product(map(sizes.in_range, point, extents_of(axes)))
         value = Substitution(dict(zip(axes, point, strict=True))).scalar(_with_own_axes(nest))
         value = scalars.convert(value, working_dtype(value.dtype))
-        result = scalars.choose(inside, _masked(value, inside), _masked(result, 1 - inside))
+        result = scalars.choose(inside, masked(value, inside), masked(result, 1 - inside))
     return result
 
 
@@ -117,7 +117,7 @@ def _point_at(offset: Size, start: Size, strides: Shape, extents: Shape) -> Shap
     return tuple(at - first for at, first in zip(sizes.unravel(offset, shape), corner, strict=True))
 
 
-def _masked(value: Scalar, mask: Size) -> Scalar:
+def masked(value: Scalar, mask: Size) -> Scalar:
     """The same where the mask is 1. Elsewhere it touches no memory that an index out of range could miss."""
     done: dict[Scalar, Scalar] = {}
     moving = sizes.symbols_of([mask])

@@ -1,20 +1,21 @@
 """A pointwise kernel that follows another, and reads its result element for element, becomes its second store.
 
 That is how a normalisation also writes the bytes that the next matmul takes, and a recurrent cell both of its states.
+So too a variance follows its mean.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from stoker.ir.graph import Node, Value
-from stoker.ir.sizes import Symbol
+from stoker.ir.sizes import Size, Symbol
 from stoker.loops import scalars
 from stoker.loops.buffers import Placement
-from stoker.loops.nests import Store, parts_of, store
+from stoker.loops.nests import Store, count_of, parts_of, store
 from stoker.loops.regions import Region, StoredTensor
-from stoker.loops.scalars import Load, Reduction
+from stoker.loops.scalars import Load, Reduction, Scalar
 from stoker.optimize import indexing
 from stoker.optimize.indexing import Space
 from stoker.optimize.lowering import Lowering
@@ -22,6 +23,10 @@ from stoker.optimize.memory import Memory
 from stoker.optimize.regions import NestRegion, nest_over
 
 _MOST_STORES = 3
+
+
+def _reduced(parts: Iterable[Scalar]) -> set[Size]:
+    return {count_of(part.axes) for part in parts if isinstance(part, Reduction)}
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,11 @@ class OpenNest:
         region.tensors = self.tensors
         return region
 
+    def _reduced_to_each_element(self) -> set[Size]:
+        parts = list(parts_of(self.stores))
+        is_own = all(part.symbols.issuperset(self.space.axes()) for part in parts if isinstance(part, Reduction))
+        return _reduced(parts) if is_own else set()
+
     def followed_by(self, value: Value, placement: Placement, memory: Memory) -> OpenNest | None:
         """This nest, also storing `value`, if that needs nothing of it but the element at hand."""
         if value.count != self.value.count or len(self.stores) >= _MOST_STORES:
@@ -55,8 +65,9 @@ class OpenNest:
         needed = [part for part in parts if isinstance(part, Load) and part.buffer in written]
         if (
             not needed
+            or any(isinstance(part, Reduction) and not part.symbols.issuperset(self.space.axes()) for part in parts)
             or any(part not in at_hand for part in needed)
-            or any(isinstance(part, Reduction) for part in parts)
+            or (_reduced(parts) and _reduced(parts) != self._reduced_to_each_element())
             or len({node.origin.pins.device for node in (*self.nodes, *lowering.nodes)}) > 1
         ):
             return None

@@ -23,6 +23,7 @@ from stoker.optimize.gates import GATES, epilogue_shape, gate_number, gates_in, 
 from stoker.optimize.in_place import extends_input, worth_storing
 from stoker.optimize.indexing import ReductionAxes, Space
 from stoker.optimize.scores import stored_for_scores
+from stoker.optimize.statistics import across_memory, is_reduced, scatters_columns, stored_differences
 
 ANCHORS = (p.MatMul, p.Conv, p.Attention)
 _GENERATORS = (p.Index, p.Sizes)
@@ -36,7 +37,7 @@ _MAX_LOOKUPS = 6
 _MAX_MASKED_PARTS = 4
 _MAX_MASKED_ELEMENTS = 1 << 16
 # A row kernel gives each row to one thread or block, so it does not pay for very long rows.
-_MAX_ROW = 1 << 15
+_MAX_ROW, _MAX_ROW_ACROSS_MEMORY = 1 << 15, 1 << 9
 _CHEAP_STEPS, _CHEAP_GENERATED_STEPS, _COSTLY_STEPS = 2, 16, 4
 
 
@@ -49,6 +50,8 @@ class Fusion:
     """The concatenations whose parts are written one by one, each straight to its place."""
     orders: Mapping[Value, tuple[int, ...]]
     """The order of axes in memory that a value's consumer needs."""
+    means: frozenset[Value]
+    """Those of normalisations that are stored. They keep all their digits."""
 
 
 @dataclass(eq=False)
@@ -76,10 +79,12 @@ class _Read:
 
 
 def fuse(graph: Graph, hints: Mapping[Symbol, int]) -> Fusion:
-    fuser = _Fuser(graph, hints)
+    fuser = _Fuser(graph, hints, {})
     fusion = fuser.run()
+    differences = stored_differences(graph, fusion.stored - fusion.epilogues.keys(), fuser.statistics)
+    fusion = _Fuser(graph, hints, differences).run() if differences else fusion
     more = worth_storing(graph, fusion.stored, fuser.claimed, hints)
-    return _Fuser(graph, hints, more).run() if more else fusion
+    return _Fuser(graph, hints, differences, more).run() if more else fusion
 
 
 def epilogue_indices(chain: Sequence[Node], index: Shape) -> dict[Value, Shape]:
@@ -118,8 +123,15 @@ def _anchors_by_depth(graph: Graph) -> list[Node]:
 
 
 class _Fuser:
-    def __init__(self, graph: Graph, hints: Mapping[Symbol, int], stored: Iterable[Value] = ()) -> None:
-        self.graph, self.hints = graph, hints
+    def __init__(
+        self,
+        graph: Graph,
+        hints: Mapping[Symbol, int],
+        differences: Mapping[Value, Value],
+        stored: Iterable[Value] = (),
+    ) -> None:
+        self.graph, self.hints, self.differences = graph, hints, differences
+        self.across_memory = across_memory(graph)
         self.positions = {node: position for position, node in enumerate(graph.nodes)}
         self.users: defaultdict[Value, list[int]] = defaultdict(list)
         for position, node in enumerate(graph.nodes):
@@ -127,7 +139,7 @@ class _Fuser:
                 self.users[value].append(position)
         for value in graph.outputs:
             self.users[value].append(len(graph.nodes))
-        self.stored: set[Value] = {*graph.outputs, *stored}
+        self.stored: set[Value] = {*graph.outputs, *differences.values(), *stored}
         self.epilogues: dict[Value, tuple[Node, ...]] = {}
         self.claimed: set[Node] = set()
         self.joined: set[Value] = set()
@@ -140,7 +152,7 @@ class _Fuser:
     def run(self) -> Fusion:
         # Where two anchors meet in one addition, the longer path takes it. The other can then run beside that path.
         for node in reversed(_anchors_by_depth(self.graph)):
-            chain = self._longest_epilogue(node)
+            chain = self._without_grouping(self._longest_epilogue(node))
             self.epilogues[chain[-1].output] = chain
             self.claimed.update(chain)
         self.stored.update(self.epilogues)
@@ -148,7 +160,8 @@ class _Fuser:
             self._measure(node)
         for node in reversed(self.graph.nodes):
             self._visit(node)
-        return Fusion(frozenset(self.stored), self.epilogues, frozenset(self.joined), self.orders)
+        means = frozenset(self.differences.values())
+        return Fusion(frozenset(self.stored), self.epilogues, frozenset(self.joined), self.orders, means)
 
     def _longest_epilogue(self, anchor: Node) -> tuple[Node, ...]:
         chain = self._longest_from(anchor, [anchor])
@@ -159,6 +172,18 @@ class _Fuser:
             combined = self._longest_from(anchor, [gate for number in range(GATES) if (gate := gates[number])])
             return chain + combined if len(combined) > GATES else chain
         return chain
+
+    def _without_grouping(self, chain: tuple[Node, ...]) -> tuple[Node, ...]:
+        """Leaves it to a reduction to merge columns with rows, as GroupNorm does, so that stores stay contiguous."""
+        last, axis = chain[-1].output, 1 if isinstance(chain[0].primitive, p.Conv) else -1
+        if not (isinstance(last.primitive, p.Reshape) and is_reduced(last, self.graph.nodes, self.users)):
+            return chain
+        index = Space.over(epilogue_shape(chain)).index
+        return (
+            chain[:-1]
+            if scatters_columns(epilogue_indices(chain, index)[last], sizes.as_symbol(index[axis]))
+            else chain
+        )
 
     def _longest_from(self, anchor: Node, first: Sequence[Node]) -> tuple[Node, ...]:
         """These nodes of one shape, their users, and theirs, up to the last value through which all of them flow."""
@@ -194,6 +219,8 @@ class _Fuser:
         elif not isinstance(primitive, (p.View, p.Reshape, *_GENERATORS)):
             own = math.inf if isinstance(primitive, p.Reduce) else _COSTLY_STEPS
         self.steps[value] = own + sum(self.steps.get(operand, 0) for operand in set(node.inputs))
+        if value in self.differences:
+            self.steps[value] = own
         if all(operand.array is not None or operand in self.generated for operand in node.inputs):
             self.generated.add(value)
         if isinstance(primitive, p.Reduce) or any(x in self.statistics and x.count == value.count for x in node.inputs):
@@ -326,7 +353,8 @@ class _Fuser:
         if len({read.kernel for read in reads}) > 1:
             return False
         count = size_hint(value.count, self.hints)
-        is_per_row = len(reads) <= 2 and all(self._is_per_row(read, count) for read in reads)
+        longest = _MAX_ROW_ACROSS_MEMORY if value in self.across_memory else _MAX_ROW
+        is_per_row = len(reads) <= 2 and all(self._is_per_row(read, count, longest) for read in reads)
         if isinstance(primitive, p.Reduce):
             if not is_per_row or len({indexing.loop_axes_in(read.index) for read in reads}) > 1:
                 return False
@@ -334,7 +362,7 @@ class _Fuser:
             return True
         return (is_per_row and value in self.statistics) or sum(read.times for read in reads) <= 1.25 * count
 
-    def _is_per_row(self, read: _Read, count: int) -> bool:
+    def _is_per_row(self, read: _Read, count: int, longest: int) -> bool:
         """Whether a kernel could compute this value once for each of its rows."""
         kernel, rows = read.kernel, indexing.loop_axes_in(read.index)
         axes = kernel.space.axes()
@@ -343,7 +371,7 @@ class _Fuser:
             and kernel.rows in (None, rows)
             and rows.issubset(axes)
             and count_hint(rows, self.hints) <= count
-            and count_hint(set(axes) - rows, self.hints) <= _MAX_ROW
+            and count_hint(set(axes) - rows, self.hints) <= longest
         )
 
     def _read_operands(self, node: Node, read: _Read) -> None:

@@ -264,7 +264,8 @@ class _Scheduler:
         value, space = node.output, Space.over(node.output.shape)
         lowering = Lowering(self.memory.locate, space.axes())
         element = lowering.compute(node, space.index)
-        placement = self._place(value, layout.order_of_reads(element, space, self.hints))
+        dtype = value.dtype if value in self.fusion.means else None
+        placement = self._place(value, layout.order_of_reads(element, space, self.hints), dtype)
         if not self._follows(value, placement):
             stores = (store(placement.buffer, placement.at(space.index), element),)
             order, tensors = layout.order_of(placement, self.hints), (StoredTensor(tuple(value.names), placement),)

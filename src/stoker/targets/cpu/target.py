@@ -7,11 +7,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from stoker.caches import Cache, kernel_cache
+from stoker.ir import sizes
 from stoker.ir.dtypes import DType
 from stoker.ir.primitives import Sort, Suppress
 from stoker.ir.sizes import Symbol
+from stoker.loops.hints import size_hint
 from stoker.loops.kernels import Bench, Candidate, Compiled, Image, Kernel, KernelCode, Launch, Target
 from stoker.loops.nests import Nest
+from stoker.loops.partials import long_reductions
 from stoker.loops.regions import Region
 from stoker.native import Machine, compile_assembly, host_machine
 from stoker.native.batches import Unit, compile_objects
@@ -25,6 +28,8 @@ from stoker.targets.cpu.setting import CYCLE
 from stoker.targets.cpu.sorting import sort_launch, suppress_launch
 
 _BYTES_PER_SECOND = 5e9
+_CHUNK_ELEMENTS, _SHORTEST_CHUNK = 4096, 32
+"""A chunk is read a second time from the first-level cache."""
 
 
 class CpuTarget(Target):
@@ -54,8 +59,23 @@ class CpuTarget(Target):
     def candidates(self, region: Region, hints: Mapping[Symbol, int]) -> Iterator[Candidate]:
         if isinstance(region.anchor, Sort | Suppress):
             yield Candidate("heap", lambda: [self._heap_launch(region)], cost=0)
+        elif region.anchor is None:
+            yield from self._in_chunks(region.nests, hints)
         else:
             yield from templates.candidates(region, templates.Setting(self.machine, self.threads, hints))
+
+    def _in_chunks(self, nests: Sequence[Nest], hints: Mapping[Symbol, int]) -> Iterator[Candidate]:
+        if long := len(nests) == 1 and long_reductions(nests[0], hints):
+            beside = max(size_hint(long.side_by_side, hints), 1)
+            length = 1 << max(_CHUNK_ELEMENTS // beside, _SHORTEST_CHUNK).bit_length() - 1
+            if size_hint(long.length, hints) >= 2 * length or long.beside:
+                stages = long.in_chunks(length)
+                yield Candidate(
+                    f"chunked {length}",
+                    lambda: [launch for nest in stages for launch in self.nest(nest, hints)],
+                    cost=0,
+                    workspace=sizes.total(item.buffer.nbytes for item in stages[0].stores),
+                )
 
     def joint_candidates(self, regions: Sequence[Region], hints: Mapping[Symbol, int]) -> Iterator[Candidate]:
         yield from templates.joint_candidates(regions, templates.Setting(self.machine, self.threads, hints))

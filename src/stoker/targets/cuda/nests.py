@@ -10,11 +10,12 @@ from stoker.ir.sizes import Symbol
 from stoker.loops.hints import size_hint
 from stoker.loops.kernels import Candidate, Guard, Launch
 from stoker.loops.nests import Nest, count_of
+from stoker.loops.partials import long_reductions
 from stoker.targets.cuda.gpus import GpuModel
 from stoker.targets.cuda.guards import fast_guard
 from stoker.targets.cuda.pointwise import write_pointwise
 from stoker.targets.cuda.reduction import partial_buffers, write_reduction
-from stoker.targets.cuda.tiling import PointwiseTiling, ReductionTiling, Tiling, tilings
+from stoker.targets.cuda.tiling import PointwiseTiling, ReductionTiling, Tiling, chunk_tilings, tilings
 from stoker.targets.cuda.writer import KernelWriter
 
 _BRIEF_STEPS = 8192
@@ -35,6 +36,19 @@ def nest_candidates(nests: Sequence[Nest], hints: Mapping[Symbol, int], gpu: Gpu
     options = [tilings(nest, hints, gpu) for nest in nests]
     cost = sum(gpu.seconds_to_move(4 * size_hint(nest.work, hints)) for nest in nests)
     is_brief = len(nests) == 1 and size_hint(nests[0].work, hints) <= _BRIEF_STEPS * gpu.multiprocessors
+    long = long_reductions(nests[0], hints) if len(nests) == 1 and int32 else None
+    for rank, first in enumerate(chunk_tilings(long, hints, gpu) if long else ()):
+        assert long is not None
+        stages = long.in_chunks(first.width)
+        last = next(each for each in tilings(stages[1], hints, gpu) if not _is_split(each))
+        both = _guard(stages)
+        yield Candidate(
+            f"chunked {first}",
+            functools.partial(_render, stages, [first, last], gpu, int32=True, guard=both),
+            cost * (0.5 + rank / 32),
+            both,
+            sizes.total(item.buffer.nbytes for item in stages[0].stores),
+        )
     for rank in range(max(map(len, options), default=0)):
         chosen = [each[min(rank, len(each) - 1)] for each in options]
         scratch = [

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from stoker.ir import sizes
 from stoker.ir.sizes import Size, Symbol
 from stoker.loops.hints import count_hint, size_hint
 from stoker.loops.nests import Nest, Store, count_of, parts_of
+from stoker.loops.partials import LongReductions
 from stoker.loops.scalars import Load, extent_of, stride_along
 from stoker.targets.cuda.gpus import GpuModel
 
@@ -19,6 +21,7 @@ _SMALL_WINDOW = 9
 _MOST_HELD = 8192
 _LOOP_BLOCK = 2048
 _WORTH_TUNING = 1 << 18
+_MANY_TABLES = 3
 
 
 @dataclass(frozen=True)
@@ -116,7 +119,30 @@ def _pointwise(nest: Nest, hints: Mapping[Symbol, int], gpu: GpuModel) -> list[P
     shapes = [(each, 4)]
     if count >= _WORTH_TUNING:
         shapes += [(each * 2, 4), (max(each // 2, 1), 8)]
-    return [_cut_pointwise(nest, hints, 32 * warps * each, warps) for each, warps in shapes]
+    flat = [_cut_pointwise(nest, hints, 32 * warps * each, warps) for each, warps in shapes]
+    return [*_around_tables(nest, hints, gpu), *flat]
+
+
+def _around_tables(nest: Nest, hints: Mapping[Symbol, int], gpu: GpuModel) -> list[PointwiseTiling]:
+    """Where each channel looks up several values, as in a normalisation, a thread keeps them for many pixels."""
+    axes = nest.rows + nest.columns
+    count = count_hint(axes, hints)
+    if (
+        len(axes) < 2
+        or count < _WORTH_TUNING
+        or nest.reductions
+        or _contiguous_reads(nest, axes, hints) is not axes[-1]
+    ):
+        return []
+    *outer, pixel, channel = axes
+    loads = (part for part in parts_of(nest.stores) if isinstance(part, Load))
+    width = math.gcd(sizes.known_multiple(extent_of(channel)), 64)
+    if sum(channel in load.symbols and pixel not in load.symbols for load in loads) < _MANY_TABLES or width < 8:
+        return []
+    groups = (*([tuple(outer)] if outer else []), (pixel,), (channel,))
+    areas = [area for area in (4096, 2048) if count >= 2 * area * gpu.multiprocessors]
+    heights = [area // width for area in areas if area // width <= size_hint(extent_of(pixel), hints)]
+    return [PointwiseTiling(groups, (*[1] * bool(outer), height, width), 4) for height in heights]
 
 
 def _cut_pointwise(nest: Nest, hints: Mapping[Symbol, int], area: int, warps: int) -> PointwiseTiling:
@@ -166,3 +192,14 @@ def _reductions(nest: Nest, hints: Mapping[Symbol, int], gpu: GpuModel) -> list[
         if count * length >= _WORTH_TUNING * 4 and width <= 1024:
             found.append(dataclasses.replace(plain, rows=rows * 4))
     return found
+
+
+def chunk_tilings(long: LongReductions, hints: Mapping[Symbol, int], gpu: GpuModel) -> list[ReductionTiling]:
+    """For the first stage of long reductions. A block holds its chunks whole, and their length is its width."""
+    length, beside = size_hint(long.length, hints), size_hint(long.side_by_side, hints)
+    count = size_hint(long.nest.work, hints) // len(long.sums)
+    rows = max(math.gcd(beside, 64), power_of_two(beside, 16))
+    possible = [area for area in (8192, 4096, 2048, 1024) if length >= 2 * area // rows]
+    areas = [area for area in possible if count >= area * gpu.multiprocessors] or possible[-1:]
+    found = [ReductionTiling(rows, area // rows, 4) for area in areas[:2]]
+    return [*found, ReductionTiling(rows, 16384 // rows, 8)] if count >= 1 << 23 and length * rows >= 1 << 15 else found

@@ -93,7 +93,12 @@ def _compile_graph(source: onnx_ir.Model, options: BuildOptions, processors: Seq
     if options.logits == "last":
         model = state.with_last_logits(model, pairs)
     model = dataclasses.replace(
-        model, graph=simplify(model.graph, has_float8=all(each.target.has_float8 for each in processors))
+        model,
+        graph=simplify(
+            model.graph,
+            has_float8=all(each.target.has_float8 for each in processors),
+            has_winograd=all(each.target.device == "cpu" for each in processors),
+        ),
     )
     if pairs:
         model, profiles, header = state.with_state(model, source, pairs, profiles, options)

@@ -52,6 +52,8 @@ class Fusion:
     """The order of axes in memory that a value's consumer needs."""
     means: frozenset[Value]
     """Those of normalisations that are stored. They keep all their digits."""
+    reshaped: Mapping[Value, Node]
+    """The joined concatenations that may lie in the memory of their one user, a stored Reshape."""
 
 
 @dataclass(eq=False)
@@ -143,6 +145,7 @@ class _Fuser:
         self.epilogues: dict[Value, tuple[Node, ...]] = {}
         self.claimed: set[Node] = set()
         self.joined: set[Value] = set()
+        self.reshaped: dict[Value, Node] = {}
         self.orders: dict[Value, tuple[int, ...]] = {}
         self.reads: defaultdict[Value, dict[tuple[_Kernel, Shape], _Read]] = defaultdict(dict)
         self.steps: dict[Value, float] = {}
@@ -161,7 +164,7 @@ class _Fuser:
         for node in reversed(self.graph.nodes):
             self._visit(node)
         means = frozenset(self.differences.values())
-        return Fusion(frozenset(self.stored), self.epilogues, frozenset(self.joined), self.orders, means)
+        return Fusion(frozenset(self.stored), self.epilogues, frozenset(self.joined), self.orders, means, self.reshaped)
 
     def _longest_epilogue(self, anchor: Node) -> tuple[Node, ...]:
         chain = self._longest_from(anchor, [anchor])
@@ -306,13 +309,15 @@ class _Fuser:
             self.stored.add(value)
             self.joined.add(value)
             for part in node.inputs:
-                if self._is_pooled(part):
+                if is_placed := self._is_pooled(part) or self._is_reshaped_join(part):
                     self.stored.add(part)
-                if (indexing.is_view(part) and not self._is_pooled(part)) or isinstance(part.primitive, _GENERATORS):
+                if (indexing.is_view(part) and not is_placed) or isinstance(part.primitive, _GENERATORS):
                     self._copy(part, node)
                 else:
                     self._need_in_memory(part, self.orders.get(value))
             return
+        if value in self.stored and self._is_reshaped_join(value):
+            self.reshaped[node.inputs[0]] = node
         if value in self.stored or not self._may_inline(node, reads):
             self.stored.add(value)
             reads = [self._start(node, value.shape, takes_reductions=True)]
@@ -332,8 +337,19 @@ class _Fuser:
             len(node.inputs) > _MAX_MASKED_PARTS
             or extends_input(node, self.graph)
             or size_hint(node.output.count, self.hints) > _MAX_MASKED_ELEMENTS
-            or all(part in self.epilogues for part in node.inputs)
+            or self._is_of_anchors(node.output)
         )
+
+    def _is_of_anchors(self, value: Value) -> bool:
+        """Whether it joins the results of anchors, and perhaps another concatenation."""
+        if value.node is None or not isinstance(value.primitive, p.Concat):
+            return False
+        parts = value.node.inputs
+        return all(x in self.epilogues or isinstance(x.primitive, p.Concat) or self._is_reshaped_join(x) for x in parts)
+
+    def _is_reshaped_join(self, value: Value) -> bool:
+        source = value.node.inputs[0] if value.node and isinstance(value.primitive, p.Reshape) else value
+        return source is not value and self._is_of_anchors(source) and len(self.users[source]) == 1
 
     def _may_inline(self, node: Node, reads: Sequence[_Read]) -> bool:
         value, primitive = node.output, node.primitive

@@ -38,7 +38,7 @@ from stoker.optimize.fusion import fuse, written_order
 from stoker.optimize.in_place import extends_input, find_overwrites, prefix_condition, updated_in_branches
 from stoker.optimize.indexing import Space
 from stoker.optimize.lowering import Lowering
-from stoker.optimize.memory import Memory, laid_out, row_major
+from stoker.optimize.memory import Memory, laid_out, row_major, strided
 from stoker.optimize.recurrences import recurrent_region
 from stoker.optimize.regions import AnchoredRegion, AttentionRegion, NestRegion, RowRegion, nest_over
 from stoker.optimize.widths import Widths
@@ -115,7 +115,12 @@ class _Scheduler:
             if node.outputs and node.outputs[0] in self.fusion.joined and late.isdisjoint(node.symbols())
             for part in node.inputs
         }
-        self.overwrites = find_overwrites(graph, self.fusion.stored, {*self.wholes, *self.fusion.joined})
+        self.reshaped = {x: node.output for x, node in self.fusion.reshaped.items() if late.isdisjoint(node.symbols())}
+        self.filled: set[Value] = set()
+        """The Reshapes whose operand was written in their place."""
+        self.overwrites = find_overwrites(
+            graph, self.fusion.stored, {*self.wholes, *self.fusion.joined, *self.reshaped.values()}
+        )
         self.growing: set[Node | None] = set()
         """The concatenations that extend a Loop's carried value where it lies."""
 
@@ -158,12 +163,22 @@ class _Scheduler:
             dtype = dtype or self.widths.stored(value)
             order = self.fusion.orders.get(value, order)
             part = self._part_of_whole(value, dtype, order) if value in self.wholes else None
+            if value in self.reshaped:
+                part = self._within_reshaped(value, order)
             if value in self.overwrites:
                 last = self.overwrites[value].last
                 taken = self._place(last, order, self._type_of(last))
                 part = taken if taken.buffer.dtype == dtype else None
             self.reserved[value] = part or laid_out(value, dtype, order)
         return self.reserved[value]
+
+    def _within_reshaped(self, value: Value, order: Sequence[int]) -> Placement | None:
+        space, reshaped = Space.over(value.shape), self.reshaped[value]
+        index = indexing.reshaped_index(space.index, value.shape, reshaped.shape)
+        outer = self._place(reshaped, indexing.order_following(index, space.axes(order)))
+        if placement := strided(outer, index, value.shape, space):
+            self.filled.add(reshaped)
+        return placement
 
     def _type_of(self, scattered: Value) -> DType:
         """A Scatter that adds up does so in memory, and must not round there."""
@@ -244,7 +259,7 @@ class _Scheduler:
             region = self._scatter(node, primitive)
         elif value in self.fusion.joined:
             region = self._join(node)
-        else:
+        elif value not in self.filled:
             self._nest(node)
         self.memory.placements[value] = self.reserved[value]
         if region is not None:

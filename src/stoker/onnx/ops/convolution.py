@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,6 +11,7 @@ from stoker.errors import ModelError
 from stoker.ir import functions, shaping, sizes
 from stoker.ir.dtypes import BOOL
 from stoker.ir.graph import Value
+from stoker.ir.phases import Phases, convolve_in_phases
 from stoker.ir.primitives import window_count
 from stoker.ir.sizes import Size
 from stoker.onnx.attributes import forwarded
@@ -71,7 +70,7 @@ def conv(x: Value, w: Value, bias: Value | None = None, *, group: int = 1, **mov
 
 
 @dataclass(frozen=True)
-class _Phases:
+class _Taps:
     """One axis of a transposed convolution. Outputs of one phase, their position modulo the stride, share taps."""
 
     taps: Size
@@ -88,83 +87,55 @@ class _Phases:
         """Between the taps that make it."""
         return self.stride // math.gcd(self.stride, self.dilation)
 
-    def first_tap(self, phase: Size) -> Size:
-        return phase // (self.stride // self.step) * pow(self.gap, -1, self.step) % self.step
+    def first_tap(self, output: Size) -> Size:
+        return output % self.stride // (self.stride // self.step) * pow(self.gap, -1, self.step) % self.step
 
-    def window(self, phase: int) -> tuple[Size, Size]:
-        """How many taps the phase has, and how far its last input lies before the output's own."""
-        first = self.first_tap(phase)
-        count = 0 if phase % (self.stride // self.step) else sizes.ceil_div(self.taps - first, self.step)
-        return sizes.maximum(count, 0), first * self.dilation // self.stride
-
-
-def _filters_of(w: Value, groups: int, axes: Sequence[_Phases], phases: range, window: Sequence[Size]) -> Value:
-    """The filters of the plain convolution whose channels are `[group, phase, output]`."""
-    inputs, outputs = w.shape[0] // groups, w.shape[1]
-
-    def source(channel: Size, within: Size, *taps: Size) -> list[Size]:
-        group, number, output = sizes.unravel(channel, (groups, len(phases), outputs))
-        parts = zip(axes, sizes.unravel(phases[0] + number, [x.stride for x in axes]), window, taps, strict=True)
-        places = (axis.first_tap(phase) + (count - 1 - tap) * axis.step for axis, phase, count, tap in parts)
-        return [group * inputs + within, output, *places]
-
-    return shaping.view(w, (groups * len(phases) * outputs, inputs, *window), source)
+    def window(self, output: int) -> tuple[Size, Size]:
+        """The first input that an output reads, and how many."""
+        first = self.first_tap(output)
+        count = (
+            0 if output % (self.stride // self.step) else sizes.maximum(sizes.ceil_div(self.taps - first, self.step), 0)
+        )
+        last = output // self.stride - first * self.dilation // self.stride
+        return (0, 0) if count == 0 else (last - (count - 1) * self.gap, count)
 
 
 def _transposed(
     x: Value, w: Value, groups: int, movement: Sliding, starts: Sequence[Size], space: Sequence[Size]
 ) -> Value:
-    """The part of the whole transposed convolution that begins at `starts` and has the sizes `space`.
-
-    Neighbouring phases with equal windows are one convolution. To fill up a shorter window with zeros would spread an
-    infinity or a NaN to outputs that never read it.
-    """
-    strides, outputs = movement["strides"], w.shape[1]
-    axes = list(map(_Phases, w.shape[2:], strides, movement["dilations"]))
-    windows = [[axis.window(phase) for phase in range(axis.stride)] for axis in axes]
-    firsts, lengths = [], []
-    for axis, each, start, extent, size in zip(axes, windows, starts, space, x.shape[2:], strict=True):
-        reaches = [(count - 1) * axis.gap + lag for count, lag in each if count != 0]
-        firsts.append(functools.reduce(sizes.minimum, reaches, start // axis.stride))
-        ends = (size + lag for count, lag in each if count != 0)
-        lengths.append(functools.reduce(sizes.maximum, ends, (start + extent - 1) // axis.stride + 1) - firsts[-1])
-
-    def convolve(phases: range, window: Sequence[Size], lags: Sequence[Size]) -> Value:
-        if 0 in window:
-            shape = (x.shape[0], groups * len(phases) * outputs, *(sizes.maximum(n, 0) for n in lengths))
-            return shaping.full(shape, 0, x.dtype)
-        gaps = [axis.gap for axis in axes]
-        before = [(n - 1) * gap + lag - first for n, gap, lag, first in zip(window, gaps, lags, firsts, strict=True)]
-        ends = zip(firsts, lengths, x.shape[2:], lags, strict=True)
-        after = [first + length - size - lag for first, length, size, lag in ends]
-        filters = _filters_of(w, groups, axes, phases, window)
-        return functions.conv(
-            x, filters, strides=[1] * len(axes), dilations=gaps, before=before, after=after, groups=groups
-        )
-
-    runs = [(window, len(list(run))) for window, run in itertools.groupby(itertools.product(*windows))]
-    # Side by side, the results must be in one order: [group, phase, output], or for several [phase, group, output].
-    is_one = len(runs) == 1
-    runs = runs if is_one or groups == 1 else [(window, 1) for window in itertools.product(*windows)]
-    stops = itertools.accumulate(count for _, count in runs)
-    parts = [
-        convolve(range(end - count, end), *zip(*window, strict=True))
-        for (window, count), end in zip(runs, stops, strict=True)
+    """The part of the whole transposed convolution that begins at `starts` and has the sizes `space`."""
+    inputs, outputs = w.shape[0] // groups, w.shape[1]
+    taps = list(map(_Taps, w.shape[2:], movement["strides"], movement["dilations"]))
+    # Phases count from the first output, unless only a run can tell where that is.
+    origins = [start if isinstance(start, int) else 0 for start in starts]
+    space = [sizes.maximum(extent, 0) for extent in space]
+    axes = [
+        Phases([own.window(origin + phase) for phase in range(own.stride)], own.gap, start - origin + extent)
+        for own, origin, start, extent in zip(taps, origins, starts, space, strict=True)
     ]
-    y = shaping.concat(parts, 1)
 
-    def source(image: Size, channel: Size, *at: Size) -> list[Size]:
-        steps = zip(at, starts, firsts, strides, strict=True)
-        places = [sizes.divide(n + start - first * stride, stride) for n, start, first, stride in steps]
-        phase = sizes.dot([phase for _, phase in places], sizes.strides_of(strides))
-        if is_one and groups > 1:
-            group, output = sizes.divide(channel, outputs)
-            channel = (group * math.prod(strides) + phase) * outputs + output
-        else:
-            channel = phase * groups * outputs + channel
-        return [image, channel, *(at for at, _ in places)]
+    def filters(runs: Sequence[range]) -> Value:
+        window = [axis.windows[run[0]][1] for axis, run in zip(axes, runs, strict=True)]
+        channels = (groups, *map(len, runs), outputs)
 
-    return shaping.view(y, (x.shape[0], groups * outputs, *(sizes.maximum(n, 0) for n in space)), source)
+        def source(channel: Size, within: Size, *at: Size) -> list[Size]:
+            group, *phases, output = sizes.unravel(channel, channels)
+            firsts = (
+                own.first_tap(origin + run[0] + n)
+                for own, origin, run, n in zip(taps, origins, runs, phases, strict=True)
+            )
+            places = (
+                first + (count - 1 - tap) * own.step
+                for first, own, count, tap in zip(firsts, taps, window, at, strict=True)
+            )
+            return [group * inputs + within, output, *places]
+
+        return shaping.view(w, (sizes.product(channels), inputs, *window), source)
+
+    y = convolve_in_phases(x, axes, filters, groups, outputs)
+    for axis, (origin, start, extent) in enumerate(zip(origins, starts, space, strict=True), 2):
+        y = shaping.narrow(y, axis, start - origin, extent)
+    return y
 
 
 @onnx_op("ConvTranspose")

@@ -193,6 +193,8 @@ def _nearest(x: Value, axis: _Axis, method: _Method) -> Value:
 
 
 def _filtered(x: Value, axis: _Axis, method: _Method) -> Value:
+    if axis.old == 1 and not (method.exclude_outside or method.antialias):
+        return shaping.remap_axis(x, axis.number, axis.new, lambda _: 0)
     at = shaping.unsqueeze(_source_coordinates(axis, method.coordinates), 1)
     # Against aliasing, the filter widens by as much as the axis shrinks.
     sharpness = functions.minimum(axis.scale, 1) if method.antialias else _number(1)

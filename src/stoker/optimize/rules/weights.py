@@ -45,13 +45,13 @@ def fold_scale_into_weights(match: Match, *_: Value) -> Value | None:
     assert w.array is not None
     with np.errstate(all="ignore"):
         scaled = w.array * factors.astype(working_dtype(w.dtype)).reshape(along(weight_axis(anchor), w.rank))
-    if (bias is not None and not is_modest(bias)) or not _stays_in_range(w.array, scaled):
+    if (bias is not None and not is_modest(bias)) or not stays_in_range(w.array, scaled):
         return None
     result = emit(anchor.primitive, x, constant(scaled, w.dtype))
     return result if bias is None else result + bias
 
 
-def _stays_in_range(weights: Array, scaled: Array) -> bool:
+def stays_in_range(weights: Array, scaled: Array) -> bool:
     """Whether scaling made no weight too large for FP16, and none zero, which would turn an infinite input into NaN."""
     size = np.abs(scaled)
     vanishes = (size < ml_dtypes.finfo(weights.dtype).smallest_subnormal) & (weights != 0)

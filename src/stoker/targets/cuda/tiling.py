@@ -21,7 +21,7 @@ _SMALL_WINDOW = 9
 _MOST_HELD = 8192
 _LOOP_BLOCK = 2048
 _WORTH_TUNING = 1 << 18
-_MANY_TABLES = 3
+_MANY_TABLES = 2
 
 
 @dataclass(frozen=True)

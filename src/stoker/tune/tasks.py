@@ -118,13 +118,16 @@ class TuningTask:
             self.skip(candidate, str(error))
         return candidate in self.candidates
 
-    def _expected_after_prologue(self, target: Target, bench: Bench, noise: reference.Contents) -> reference.Expected:
-        """The prologue's own loops give the operand, since all of it would take NumPy long."""
+    def _expected_after_first(self, target: Target, bench: Bench, noise: reference.Contents) -> reference.Expected:
+        """The first region's own loops give what the next one reads, since all of it would take NumPy long."""
         producer, *others = self.regions
         buffer, contents = producer.result.buffer, reference.Contents(self.hints)
         for each in (buffer, *producer.reads):
             bench.write(each, noise[each])
-        bench.run([launch for nest in producer.nests for launch in target.nest(nest, self.hints)])
+        launches = [launch for nest in producer.nests for launch in target.nest(nest, self.hints)]
+        for weight in weights_of(launches).keys() - producer.reads:
+            bench.write(weight, reference.weight_content(weight))
+        bench.run(launches)
         contents.arrays = {each: noise[each] for region in others for each in region.reads} | {
             buffer: bench.read(buffer)
         }
@@ -136,8 +139,8 @@ class TuningTask:
         assert bench is not None
         contents, regions = reference.Contents(self.hints), self.regions
         with contextlib.closing(bench):
-            if regions[0].anchor is None and len(regions) > 1:
-                expected = self._expected_after_prologue(target, bench, contents)
+            if None in (regions[0].anchor, regions[-1].anchor) and len(regions) > 1:
+                expected = self._expected_after_first(target, bench, contents)
             else:
                 expected = reference.expect(regions, contents)
             between = [region.result.buffer for region in regions[:-1] if region.anchor]

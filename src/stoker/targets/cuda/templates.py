@@ -23,6 +23,7 @@ from stoker.targets.cuda.gemm.groups import merged_groups
 from stoker.targets.cuda.gemm.halo import halo_candidates
 from stoker.targets.cuda.gemm.offers import offered_for
 from stoker.targets.cuda.gemm.operands import Gemm, gemm_of
+from stoker.targets.cuda.gemm.pooled import pooled_candidates
 from stoker.targets.cuda.gemm.search import any_size, gemm_candidates
 from stoker.targets.cuda.gemm.separable import fused_gemm
 from stoker.targets.cuda.nests import nest_candidates
@@ -96,6 +97,8 @@ def plain_gemm(region: Region, setting: Setting) -> Gemm | None:
 
 
 def joint_candidates(regions: Sequence[Region], setting: Setting) -> Iterator[Candidate]:
+    if len(regions) == 2 and regions[1].anchor is None and (first := plain_gemm(regions[0], setting)):
+        yield from _tolerating(first.arithmetic, pooled_candidates(first, regions[1], setting))
     if not (arithmetic := _arithmetic(regions[-1], setting)):
         return
     multiplier = _multiplier(arithmetic, setting)

@@ -31,16 +31,16 @@ from stoker.targets.cuda.source import Term
 
 
 def multistage_launches(gemm: Gemm, tile: Tile, setting: Setting, guard: Guard | None) -> list[Launch]:
-    first = _Kernel(gemm, tile, setting, guard)
+    first = Kernel(gemm, tile, setting, guard)
     if tile.split_k == 1:
         return [first.whole()]
     partial = partial_sums(gemm, tile)
     if tile.split is SplitK.CLUSTER:
         return [first.in_cluster(partial)]
-    return [first.first_half(partial), _Kernel(gemm, tile, setting, guard).second_half(partial)]
+    return [first.first_half(partial), Kernel(gemm, tile, setting, guard).second_half(partial)]
 
 
-class _Kernel:
+class Kernel:
     def __init__(self, gemm: Gemm, tile: Tile, setting: Setting, guard: Guard | None) -> None:
         self._gemm, self._tile, self._setting = gemm, tile, setting
         self._writer = setting.writer(gemm.kind, guard)

@@ -42,7 +42,7 @@ def candidates(region: Region, setting: Setting) -> Iterator[Candidate]:
     elif region.recurrence:
         yield from recurrence_candidates(region, region.recurrence, setting)
     elif (contraction := contraction_of(region)) and (window := sizes.static(contraction.window)) is not None:
-        if (conv := contraction.conv) and is_depthwise(region, conv, window):
+        if (conv := contraction.conv) and is_depthwise(region, conv, window, setting.machine.lanes):
             yield from depthwise_candidates(region, conv, window, setting)
             return
         if conv:

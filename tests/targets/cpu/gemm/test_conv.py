@@ -134,3 +134,14 @@ def test_a_bottleneck_keeps_a_tensor_that_its_epilogue_needs():
         return layer((32, 32, 1, 1))(filtered) + filtered
 
     assert not any_size(block, 32, usual=(1, 64, 64)).tactics(2)
+
+
+@pytest.mark.parametrize(("group", "stride"), [(2, 1), (4, 2)])
+def test_narrow_groups_share_a_vector(group, stride):
+    function = layer((20, group, 3, 3), stride=stride, before=1, after=1, groups=20 // group)
+    any_size(function, 20, SHAPES["wide"]).check(*images((1, 1, 1), (2, 5, 21)), expect="depthwise")
+
+
+def test_winograd_in_a_volume():
+    function = layer((16, 20, 2, 3, 3), stride=[2, 1, 1], before=1, after=[2, 1, 0])
+    Problem(function, [((1, 20, 9, 14, 23), F32)]).check(expect="winograd", tolerance=2e-5)

@@ -1,4 +1,7 @@
-"""Depthwise convolution. Lanes hold channels, and each vector of the input is loaded once for a tile of pixels."""
+"""Depthwise convolution. Lanes hold channels, and each vector of the input is loaded once for a tile of pixels.
+
+Groups that are narrower than a vector are convolved alike: a shuffle spreads each channel over its group's lanes.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,7 @@ import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 from stoker.ir import sizes
 from stoker.ir.dtypes import FLOAT32, INT32
@@ -34,7 +37,7 @@ _PIXELS = 8
 
 @dataclass(frozen=True)
 class Depthwise:
-    """`weights` are float32 `[vectors of channels][window][lanes]`."""
+    """`weights` are float32 `[vectors of channels][window][channels of a group][lanes]`."""
 
     conv: Conv
     window: Sequence[int]
@@ -42,6 +45,10 @@ class Depthwise:
     space: Shape
     width: Size
     weights: Buffer
+
+    @property
+    def group(self) -> int:
+        return self.channels // self.conv.groups
 
     @property
     def pixels(self) -> int:
@@ -52,29 +59,35 @@ class Depthwise:
         return min(width, _PIXELS - 1 if -width % (_PIXELS - 1) < -width % _PIXELS else _PIXELS)
 
     def line_cycles(self, lanes: int) -> Size:
-        return self.width * math.ceil(self.channels / lanes) * (math.prod(self.window) // 2 + 3)
+        return self.width * math.ceil(self.channels / lanes) * (math.prod(self.window) * (3 * self.group - 1) // 4 + 3)
 
 
-def is_depthwise(region: Region, conv: Conv, window: Sequence[int]) -> bool:
+def is_depthwise(region: Region, conv: Conv, window: Sequence[int], lanes: int = 2) -> bool:
+    """Given the `lanes` of a vector, it counts groups of up to half as many channels too."""
     x, w = region.operands
+    group = w.shape[1]
     return (
-        x.shape[1] == w.shape[0] == conv.groups > 1
+        x.shape[1] == w.shape[0]
+        and conv.groups > 1
+        and isinstance(group, int)
+        and lanes // 2 % group == 0
         and arithmetic.widened(x.dtype, w.dtype) is not None
         and window[-1] <= _WIDEST_WINDOW
-        and math.prod(window) <= (_MOST_BYTE_TAPS if conv.dtype == INT32 else _MOST_TAPS)
+        and math.prod(window) * group <= (_MOST_BYTE_TAPS if conv.dtype == INT32 else _MOST_TAPS)
     )
 
 
 def describe(region: Region, conv: Conv, window: Sequence[int], stage: Stage) -> Depthwise:
     x, w = region.operands
-    lanes = stage.setting.machine.lanes
+    lanes, group = stage.setting.machine.lanes, stage.setting.hint(w.shape[1])
+    channels = conv.groups * group
 
     def source(vector: Size, *rest: Size) -> tuple[Shape, Size]:
         channel = vector * lanes + rest[-1]
-        return (channel, 0, *rest[:-1]), sizes.less(channel, conv.groups)
+        return (channel, rest[-2], *rest[:-2]), sizes.less(channel, channels)
 
-    weights = stage.arrange(w, (math.ceil(conv.groups / lanes), *window, lanes), source, FLOAT32)
-    return Depthwise(conv, window, conv.groups, x.shape[2:], region.shape[-1], weights.buffer)
+    weights = stage.arrange(w, (math.ceil(channels / lanes), *window, group, lanes), source, FLOAT32)
+    return Depthwise(conv, window, channels, x.shape[2:], region.shape[-1], weights.buffer)
 
 
 def convolve_line(
@@ -89,7 +102,7 @@ def convolve_line(
     `source` is the input's buffer, the offset of the line at such a position, and the stride of its pixels.
     """
     f, conv, lanes, pixels = scope.f, depthwise.conv, scope.writer.machine.lanes, depthwise.pixels
-    buffer, line_offset, pixel_stride = source
+    (buffer, line_offset, pixel_stride), group = source, depthwise.group
     span, stride, dilation = depthwise.window[-1], conv.strides[-1], conv.dilations[-1]
     reach = sorted({pixel * stride + tap * dilation for pixel in range(pixels) for tap in range(span)})
     x = sizes.new_axis(depthwise.width, "x")
@@ -106,17 +119,24 @@ def convolve_line(
         sums = [f.variable(0, vector) for _ in range(pixels)]
         with f.loop(0, line_count) as number:
             start, weights = (f.load(PTR, lines.at(2 * number + at, PTR)) for at in (0, 1))
-            start, weights = opaque(f, start + offset), weights.at(channel * math.prod(depthwise.window), F32)
-            factors = [f.load(vector, weights.at(at, vector)) for at in range(span)]
-            for column in reach:
+            start, weights = opaque(f, start + offset), weights.at(channel * math.prod(depthwise.window) * group, F32)
+
+            @cache
+            def pixel_at(column: int) -> Value:
                 pixel = start + column * step
                 if column in doubtful:
                     pixel = f.select((corner + column).cast(U64) < extent.cast(U64), pixel, zeros)
-                element = load_channels(scope, pixel, buffer, mask)
-                for place, total in enumerate(sums):
-                    at, between = divmod(column - place * stride, dilation)
-                    if 0 <= at < span and not between:
-                        total.value = f.fma(element, factors[at], total.value)
+                return load_channels(scope, pixel, buffer, mask)
+
+            for member in range(group):
+                factors = [f.load(vector, weights.at(at * group + member, vector)) for at in range(span)]
+                spread = [lane - lane % group + member for lane in range(lanes)]
+                for column in reach:
+                    element = pixel_at(column) if group == 1 else f.shuffle(pixel_at(column), pixel_at(column), spread)
+                    for place, total in enumerate(sums):
+                        at, between = divmod(column - place * stride, dilation)
+                        if 0 <= at < span and not between:
+                            total.value = f.fma(element, factors[at], total.value)
         for place, total in enumerate(sums):
             is_sure = place == 0 or sizes.known_multiple(depthwise.width) % pixels == 0
             with nullcontext() if is_sure else f.when(first + place < width):
@@ -150,7 +170,10 @@ def _lines_inside(
     with f.loop(0, math.prod(window)) as number:
         inner, entry = scope.at({tap: number}), entries.at(2 * count.value, PTR)
         f.store(address(inner, buffer, line_offset(place)), entry)
-        f.store(address(inner, depthwise.weights, tap.size * span * scope.writer.machine.lanes), entry.at(1, PTR))
+        f.store(
+            address(inner, depthwise.weights, tap.size * span * depthwise.group * scope.writer.machine.lanes),
+            entry.at(1, PTR),
+        )
         count.value += inner.size(sizes.product(map(sizes.in_range, place, depthwise.space)))
     return entries, count.value
 

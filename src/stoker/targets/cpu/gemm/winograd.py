@@ -2,6 +2,7 @@
 
 Tiles of the input are transformed, each of their points is multiplied by a matrix of transformed weights, and the
 results are transformed back. The price is weights that are 4 or 1.8 times as large, and a little accuracy.
+In a volume, the planes of a window count as further channels.
 
 The rounding error of a result is in proportion to the largest point of its tile. So a result that is far smaller than
 that, as beside an outlier, is computed again as a plain sum, and so is each result of a tile that is not finite.
@@ -86,8 +87,22 @@ class _Winograd:
 
     @property
     def grid(self) -> Shape:
-        images, _, *space = self.region.shape
-        return images, *(sizes.ceil_div(extent, self.transform.outputs) for extent in space)
+        images, _, *planes, height, width = self.region.shape
+        return images, *planes, *(sizes.ceil_div(extent, self.transform.outputs) for extent in (height, width))
+
+    @property
+    def planes(self) -> Shape:
+        """Of the window."""
+        return self.region.operands[1].shape[2:-2]
+
+    @property
+    def channels(self) -> int:
+        return self.inputs // self.setting.hint(sizes.product(self.planes))
+
+    @property
+    def room(self) -> int:
+        """For a point's inputs, whose last vector is stored whole."""
+        return self.inputs + -self.channels % self.setting.machine.lanes
 
     @property
     def patches(self) -> Size:
@@ -125,7 +140,8 @@ class _Winograd:
 
         def filter_at(y: Size, x: Size, panel: Size, word: Size, lane: Size, part: Size) -> tuple[Shape, Size]:
             output = panel * tile.width + lane
-            return (output, word * self.kind.group + part, y, x), sizes.less(output, self.outputs)
+            *planes, channel = sizes.unravel(word * self.kind.group + part, (*self.planes, self.channels))
+            return (output, channel, *planes, y, x), sizes.less(output, self.outputs)
 
         # Weights that are rounded after the transform are spared a rounding before it.
         given = w.dtype if self.kind.right == FLOAT32 else FLOAT32
@@ -145,7 +161,7 @@ class _Winograd:
             self.outputs,
             self.words,
             source.buffer,
-            lambda patch: offset(source, self.inputs, patch),
+            lambda patch: offset(source, self.room, patch),
             w.packed(transformed),
             point.size * sizes.product(shape[2:]),
             lambda patch, column: [
@@ -155,24 +171,36 @@ class _Winograd:
 
     def _corner(self, scope: Scope, patch: Value) -> tuple[Scope, Shape]:
         axes = [sizes.new_axis(extent) for extent in self.grid]
-        image, y, x = (axis.size for axis in axes)
-        return unravel(scope, patch, axes), (image, y * self.transform.outputs, x * self.transform.outputs)
+        *outer, y, x = (axis.size for axis in axes)
+        return unravel(scope, patch, axes), (*outer, y * self.transform.outputs, x * self.transform.outputs)
 
     def forward(self, scope: Scope, patch: Value, target: Value) -> None:
+        scope, (image, *planes, y, x) = self._corner(scope, patch)
+        conv, tap = self.conv, sizes.new_axis(sizes.product(self.planes))
+        steps = zip(
+            planes, sizes.unravel(tap.size, self.planes), conv.strides, conv.dilations, conv.before, strict=False
+        )
+        read = [at * stride + offset * gap - before for at, offset, stride, gap, before in steps]
+        with scope.f.loop(0, self.inputs // self.channels) as number:
+            start = target.at(number * self.channels, memory_type(self.kind.left))
+            self._forward_plane(scope.at({tap: number}), (image, *read, y, x), start)
+
+    def _forward_plane(self, scope: Scope, corner: Shape, target: Value) -> None:
         f, side, source = scope.f, self.transform.side, self.region.operands[0].placement
-        scope, (image, y, x) = self._corner(scope, patch)
+        image, *planes, y, x = corner
         # Pixels outside the image lead to zeros. One table serves every vector of channels.
         table, line, item = f.stack(PTR, self.points), sizes.new_axis(side), source.buffer.dtype.itemsize
-        zeros = f.module.data(bytes(self.inputs * item))
+        zeros = f.module.data(bytes(self.channels * item))
         top, lefts = (
-            y + line.size - self.conv.before[0],
-            f.vector(range(side), I64) + scope.size(x - self.conv.before[1]),
+            y + line.size - self.conv.before[-2],
+            f.vector(range(side), I64) + scope.size(x - self.conv.before[-1]),
         )
         with f.loop(0, side) as number:
             inner = scope.at({line: number})
-            width = inner.size(sizes.select(sizes.in_range(top, source.shape[2]), source.shape[3], 0))
-            start = address(inner, source.buffer, source.at((image, 0, top, 0)))
-            pixels = start + lefts * inner.size(source.strides[3] * item)
+            inside = sizes.product(map(sizes.in_range, (*planes, top), source.shape[2:]))
+            width = inner.size(sizes.select(inside, source.shape[-1], 0))
+            start = address(inner, source.buffer, source.at((image, 0, *planes, top, 0)))
+            pixels = start + lefts * inner.size(source.strides[-1] * item)
             f.store(f.select((lefts >= 0) & (lefts < width), pixels, zeros), table.at(number * side, PTR))
         vector = F32.vector(self.setting.machine.lanes)
         halfway = f.stack(vector, self.points, align=64)
@@ -187,10 +215,10 @@ class _Winograd:
                 values = [f.load(vector, halfway.at(at + row * side, vector)) for row in range(side)]
                 for number, value in enumerate(self.transform.forward(f, values)):
                     stored = sums_to_memory(f, self.setting.machine, value, self.kind.left)
-                    offset = (at + number * side) * _pitch(self.inputs) + channel
+                    offset = (at + number * side) * _pitch(self.room) + channel
                     f.store(stored, target.at(offset, stored.type.element))
 
-        each_vector(scope, self.inputs, transform)
+        each_vector(scope, self.channels, transform)
 
     def _largest_input(self, scope: Scope, transformed: Value, buffer: Buffer) -> Value:
         """Each pixel of a tile adds to its first, its second or its last point along each axis."""
@@ -199,23 +227,23 @@ class _Winograd:
 
         def visit(channel: Value, mask: Value | None) -> None:
             points = (row * side + column for row, column in itertools.product((0, 1, side - 1), repeat=2))
-            starts = (transformed + (channel + point * _pitch(self.inputs)) * item for point in points)
+            starts = (transformed + (channel + point * _pitch(self.room)) * item for point in points)
             largest.value = _largest(f, [largest.value, *(load_channels(scope, at, buffer, mask) for at in starts)])
 
         each_vector(scope, self.inputs, visit)
         return f.reduce("maximum", largest.value)
 
     def _typical_weights(self, filters: Tensor) -> Tensor:
-        means = functions.mean(functions.absolute(functions.cast(filters, FLOAT32)), (1, 2, 3))
+        means = functions.mean(functions.absolute(functions.cast(filters, FLOAT32)), range(1, filters.rank))
         return shaping.pad(shaping.reshape(means, (self.outputs,)), [0], [-self.outputs % self.setting.machine.lanes])
 
     def backward(self, scope: Scope, patch: Value, source: Value, transformed: Value, buffer: Buffer) -> None:
         """`source` has the patch's products, and `transformed`, in `buffer`, its inputs."""
         f, side, count, lanes = scope.f, self.transform.side, self.transform.outputs, self.setting.machine.lanes
-        scope, (image, top, left) = self._corner(scope, patch)
-        height, width = self.region.shape[2:]
+        scope, (image, *planes, top, left) = self._corner(scope, patch)
+        height, width = self.region.shape[-2:]
         y, x, output = sizes.new_axis(height, "y"), sizes.new_axis(width, "x"), sizes.new_axis(self.outputs)
-        columns = Columns(self.outputs, lambda channel: self.region.epilogue((image, channel, y.size, x.size)))
+        columns = Columns(self.outputs, lambda channel: self.region.epilogue((image, channel, *planes, y.size, x.size)))
         first_y, first_x = scope.size(top), scope.size(left)
         rows, room = f.minimum(scope.size(height) - first_y, count), scope.size(width) - first_x
         vector, gains = F32.vector(lanes), self.transform.gains
@@ -234,7 +262,7 @@ class _Winograd:
                 with f.when(f.reduce("or", doubts)), f.loop(0, f.minimum(self.outputs - channel, lanes)) as lane:
                     inner = scope.at({y: first_y + row, x: first_x + column, output: channel + lane})
                     with f.when(doubts.cast(I32).lane(lane) != 0):
-                        total = convolution_at(inner, self.region, (image, output.size, y.size, x.size))
+                        total = convolution_at(inner, self.region, (image, output.size, *planes, y.size, x.size))
                         f.store(total, pixel.at(lane, F32))
 
         def transform(channel: Value, mask: Value | None) -> None:
@@ -286,8 +314,8 @@ def winograd_candidates(region: Region, conv: Conv, window: Sequence[int], setti
     x, w = region.operands
     outputs, inputs = w.shape[:2]
     if not (
-        tuple(window) == (3, 3)
-        and conv.strides == conv.dilations == (1, 1)
+        tuple(window[-2:]) == (3, 3)
+        and conv.strides[-2:] == conv.dilations[-2:] == (1, 1)
         and conv.groups == 1
         and w.is_constant
         and arithmetic.widened(x.dtype, w.dtype) is arithmetic.FLOATS
@@ -299,7 +327,8 @@ def winograd_candidates(region: Region, conv: Conv, window: Sequence[int], setti
         return
     # The larger transform magnifies rounding errors, so it multiplies in float32 whatever the operands' type.
     kinds = (FOUR, arithmetic.FLOATS), (TWO, arithmetic.for_floats((x.dtype, w.dtype), inputs, setting.machine))
-    choices = [_Winograd(region, conv, transform, inputs, outputs, setting, kind) for transform, kind in kinds]
+    terms = inputs * math.prod(window[:-2])
+    choices = [_Winograd(region, conv, transform, terms, outputs, setting, kind) for transform, kind in kinds]
     least = min(choice.cycles for choice in choices)
     if not is_worth_timing(2 * least):
         return
@@ -318,10 +347,10 @@ def _candidate(plan: _Winograd, how: str, launches: Callable[[], list[Launch]], 
 
 def _in_blocks(plan: _Winograd) -> Candidate:
     """One kernel, in which a thread takes a few patches through all three stages in its own cache."""
-    patch_bytes = (plan.patch_size(plan.inputs) + plan.patch_size(plan.outputs)) * FLOAT32.itemsize
+    patch_bytes = (plan.patch_size(plan.room) + plan.patch_size(plan.outputs)) * FLOAT32.itemsize
     most = plan.tile.rows * min(max(_BLOCK_BYTES // patch_bytes // plan.tile.rows, 2), 4)
     thread, point, count = thread_axis(), sizes.new_axis(plan.points), Symbol("count", 1, most)
-    source = scratch(thread, most * plan.patch_size(plan.inputs), "transformed", plan.kind.left)
+    source = scratch(thread, most * plan.patch_size(plan.room), "transformed", plan.kind.left)
     target = scratch(thread, most * plan.patch_size(plan.outputs), "products")
 
     def launches() -> list[Launch]:
@@ -333,7 +362,7 @@ def _in_blocks(plan: _Winograd) -> Candidate:
         inputs, outputs = (address(scope, each.buffer, each.offset) for each in (source, target))
 
         def transformed(row: Value) -> Value:
-            return inputs.at(row * plan.patch_size(plan.inputs), memory_type(plan.kind.left))
+            return inputs.at(row * plan.patch_size(plan.room), memory_type(plan.kind.left))
 
         with f.loop(writer.begin, writer.end) as block:
             first = block * patches // block_count
@@ -354,7 +383,7 @@ def _in_blocks(plan: _Winograd) -> Candidate:
 
 def _in_stages(plan: _Winograd) -> Candidate:
     """Three kernels, so that weights too large for any core's cache are read once."""
-    source = Scratch(Buffer(plan.kind.left, (plan.patches, plan.patch_size(plan.inputs)), name="transformed"), 0)
+    source = Scratch(Buffer(plan.kind.left, (plan.patches, plan.patch_size(plan.room)), name="transformed"), 0)
     target = Scratch(Buffer(FLOAT32, (plan.patches, plan.patch_size(plan.outputs)), name="products"), 0)
 
     def over_patches(stage: Callable[..., None], channels: int, *memories: Scratch) -> Launch:

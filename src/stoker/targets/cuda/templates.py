@@ -21,6 +21,7 @@ from stoker.targets.cuda.gemm.depthwise import depthwise_candidates, is_depthwis
 from stoker.targets.cuda.gemm.first_layer import first_layer_gemms
 from stoker.targets.cuda.gemm.groups import merged_groups
 from stoker.targets.cuda.gemm.halo import halo_candidates
+from stoker.targets.cuda.gemm.large_windows import has_large_window, large_window_candidates
 from stoker.targets.cuda.gemm.offers import offered_for
 from stoker.targets.cuda.gemm.operands import Gemm, gemm_of
 from stoker.targets.cuda.gemm.pooled import pooled_candidates
@@ -60,10 +61,11 @@ def _multiplier(arithmetic: Arithmetic | None, setting: Setting) -> Multiplier |
 
 
 def _candidates(region: Region, arithmetic: Arithmetic | None, setting: Setting) -> Iterator[Candidate]:
-    multiplier = _multiplier(arithmetic, setting)
-    if arithmetic and is_depthwise(region):
-        yield from depthwise_candidates(region, setting)
-    elif arithmetic and (contraction := contraction_of(region)):
+    contraction, multiplier = contraction_of(region), _multiplier(arithmetic, setting)
+    if arithmetic and contraction and (is_depthwise(region) or has_large_window(contraction)):
+        yield from depthwise_candidates(region, setting) if is_depthwise(region) else ()
+        yield from large_window_candidates(region, contraction, setting) if has_large_window(contraction) else ()
+    elif arithmetic and contraction:
         yield from _contraction_candidates(contraction, arithmetic, setting)
         if not multiplier:
             yield any_size(gemm_of(contraction, arithmetic), setting)

@@ -100,6 +100,14 @@ def test_depthwise(stride, outputs):
     problem.check("depthwise", "any size")
 
 
+@pytest.mark.parametrize(("space", "window", "stride"), [((9, 5), 10, 1), ((70,), 67, 2)])
+def test_large_depthwise_windows(space, window, stride):
+    def function(x):
+        return layer(x, 8, window, 8, stride=stride, pad=window // 2)
+
+    Problem(function, (1, 8, *space)).check("looped")
+
+
 @pytest.mark.parametrize("groups", [1, 8])
 def test_bytes(groups):
     def function(x):

@@ -28,7 +28,7 @@ from stoker.targets.cuda.setting import VECTOR_BYTES, Setting, last_resort
 _MOST_TAPS = 81
 _MOST_LOADS = 64
 _WARPS = 4
-_DTYPES = HALVES | {FLOAT32, INT8, UINT8}
+DTYPES = HALVES | {FLOAT32, INT8, UINT8}
 
 Source = Callable[[Shape, Size], Scalar]
 """Gives the input's element at an index, or zero unless the condition holds."""
@@ -40,7 +40,7 @@ def is_depthwise(region: Region) -> bool:
         return False
     x, w = region.operands
     taps = sizes.static(w.shape[2:])
-    return w.shape[1] == 1 and bool(taps) and 0 < math.prod(taps or ()) <= _MOST_TAPS and {x.dtype, w.dtype} <= _DTYPES
+    return w.shape[1] == 1 and bool(taps) and 0 < math.prod(taps or ()) <= _MOST_TAPS and {x.dtype, w.dtype} <= DTYPES
 
 
 def with_result(stores: Sequence[Store], result: Scalar) -> tuple[Store, ...]:

@@ -2,8 +2,15 @@
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
+from stoker.ir import functions, shaping
+from stoker.ir.evaluate import evaluate
+from stoker.ir.trace import constant
+from stoker.optimize.rules import simplify
 from tests.support.onnx_models import assert_matches, floats, parse
+from tests.support.plans import traced
 
 
 def kinds(text, feed, device="cpu", **arrays):
@@ -49,3 +56,23 @@ def test_a_dense_block_grows_in_one_buffer():
         d = Conv(abc, w3)  abcd = Concat<axis=1>(a, b, c, d)  e = Conv(abcd, w4)  y = Add(e, a) }"""
     weights = {f"w{number}": floats(4, 4 * number or 3, 1, 1) for number in range(5)}
     assert kinds(text, {"x": floats(1, 3, 4, 4)}, **weights) == ["Conv"] * 5
+
+
+@settings(max_examples=40, derandomize=True, deadline=None)
+@given(st.data(), st.integers(1, 2), st.sampled_from([1, 2]))
+def test_any_window_after_any_upsampling(data, rank, groups):
+    def each(low, high):
+        return data.draw(st.lists(st.integers(low, high), min_size=rank, max_size=rank))
+
+    factors, window, space, before, after = each(1, 4), each(1, 5), each(2, 5), each(0, 3), each(0, 3)
+
+    def function(x):
+        for axis, factor in enumerate(factors, 2):
+            x = shaping.remap_axis(x, axis, x.shape[axis] * factor, lambda at, factor=factor: at // factor)
+        w, ones = constant(floats(2, 4 // groups, *window)), [1] * rank
+        y = functions.conv(x, w, strides=ones, dilations=ones, before=before, after=after, groups=groups)
+        return y * functions.sigmoid(y + constant(floats(2, *ones)))
+
+    extents = data.draw(st.sampled_from([space, [f"n{axis}" for axis in range(rank)]]))
+    graph, x = traced(function, x=("float32", 1, 4, *extents)).graph, floats(1, 4, *space)
+    np.testing.assert_allclose(evaluate(simplify(graph), [x])[0], evaluate(graph, [x])[0], 1e-4, 1e-4)

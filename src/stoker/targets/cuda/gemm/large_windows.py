@@ -19,7 +19,7 @@ from stoker.loops import scalars
 from stoker.loops.buffers import whole
 from stoker.loops.contraction import Contraction, axes_over
 from stoker.loops.kernels import Candidate, Guard, Launch
-from stoker.loops.nests import Nest, count_of, parts_of
+from stoker.loops.nests import Nest, Store, count_of, parts_of
 from stoker.loops.prologue import masked
 from stoker.loops.regions import Region
 from stoker.loops.scalars import Checked, Reduction, Scalar
@@ -68,7 +68,7 @@ def _nest(region: Region, contraction: Contraction, height: int) -> Nest:
         element = scalars.choose(exists, element, scalars.literal(0, dtype))
         return scalars.apply("mul", element, scalars.convert(weight, dtype))
 
-    stores = []
+    stores: list[Store] = []
     for line in (strip * height + offset for offset in range(height) if sizes.less(offset, lines) != 0):
         terms = [term(line, piece * unrolled + tap) for tap in range(unrolled)]
         total = Reduction(dtype, "add", steps, functools.reduce(functools.partial(scalars.apply, "add"), terms))

@@ -79,7 +79,7 @@ def _pooling(gemm: Gemm, consumer: Region) -> _Pooling | None:
     if sizes.substitute(reads[0].offset, values) != inside.size(written.offset):
         return None
     value = inside.scalar(written.value)
-    given = {reads[0]: value}
+    given: dict[Scalar, Scalar] = {reads[0]: value}
     if (
         isinstance(value, Apply)
         and value.op == "cast"
@@ -97,7 +97,7 @@ def _pooling(gemm: Gemm, consumer: Region) -> _Pooling | None:
             stores=(written.substituted(inside),),
         ),
         reduction,
-        Substitution(values, dict(given.items())).scalar(reduction.body),
+        Substitution(values, given).scalar(reduction.body),
         tuple(item.substituted(finishing) for item in nest.stores),
     )
 
@@ -110,7 +110,8 @@ def pooled_candidates(gemm: Gemm, consumer: Region, setting: Setting) -> Iterato
     work, gpu = cost_model.work_of(pooling.gemm, setting), setting.gpu
     runs, length = work.row_shape
     depth = max(power_of_two(work.k, _DEPTH_BYTES // work.itemsize // min(work.passes, 2)), gemm.arithmetic.least_k)
-    work, found = replace(work, result_bytes=0, memory_bytes=sum(setting.hint(x.nbytes) for x in gemm.operands)), []
+    work = replace(work, result_bytes=0, memory_bytes=sum(setting.hint(x.nbytes) for x in gemm.operands))
+    found: list[tuple[float, Tile, int]] = []
     for (rows, columns, warps), stages in itertools.product(_SHAPES, (3, 2)):
         height = power_of_two(length, rows)
         tile = Tile(rows, columns, depth, warps, stages, box=(rows // height, height))

@@ -1,6 +1,9 @@
 """`dump_kernels` writes each layer's kernels as text."""
 
+import os
 import re
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -27,6 +30,19 @@ def test_a_cpus_kernels_are_named_after_their_layers(tmp_path):
     assert f"{symbol}:" in (tmp_path / f"{stem}.s").read_text() and symbol in (tmp_path / f"{stem}.ll").read_text()
     plain = stoker.build(model(), device="cpu")
     np.testing.assert_array_equal(engine.run({"x": floats(8, 32)})["y"], plain.run({"x": floats(8, 32)})["y"])
+
+
+def test_perf_is_told_each_kernels_name_and_lines(tmp_path):
+    stoker.build(model(), device="cpu", dump_kernels=tmp_path).save(tmp_path / "model.engine")
+    script = "import sys, stoker; stoker.load(sys.argv[1])"
+    environment = {**os.environ, "STOKER_JITDUMP": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", script, tmp_path / "model.engine"], env=environment, check=True)
+    (dump,), source = (path.read_bytes() for path in tmp_path.glob("jit-*.dump")), tmp_path / "001_softmax.ll"
+    symbol = (tmp_path / "kernels.tsv").read_text().splitlines()[1].split("\t")[1]
+    assert dump.startswith(b"DTiJ") and symbol.encode() in dump
+    numbers = re.findall(b"(....)\0{4}" + re.escape(bytes(source)), dump, re.DOTALL)
+    lines = [source.read_text().splitlines()[int.from_bytes(number, "little") - 1] for number in numbers]
+    assert any(line.startswith("store") for line in lines) and not any(line.endswith(":") for line in lines)
 
 
 def test_a_later_dump_replaces_an_earlier_one_and_nothing_else(tmp_path):

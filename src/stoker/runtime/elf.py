@@ -11,12 +11,14 @@ import os
 import struct
 from typing import Callable, Dict, Iterator, List, Mapping, NamedTuple, Optional, Sequence, Tuple
 
+from . import jitdump
 from .errors import EngineFileError
 from .host import libc
 
 _X86_64, _AARCH64 = 62, 183
 _SYMBOL_TABLE, _RELOCATIONS = 2, 4
 _WRITABLE, _ALLOCATED = 1, 2
+_FUNCTION = 2
 _STUB_BYTES = 16
 _JUMPS = {
     _X86_64: bytes.fromhex("ff2502000000cccc"),  # jmp [rip + 2]
@@ -47,6 +49,7 @@ class _Symbol(NamedTuple):
     exported: bool
     section: int
     value: int
+    function_bytes: int
 
 
 class _Object:
@@ -60,11 +63,16 @@ class _Object:
         for section in self.sections:
             if section.kind == _SYMBOL_TABLE:
                 names = self.contents(self.sections[section.link])
-                for name, info, index, value in struct.iter_unpack("<IBxHQ8x", self.contents(section)):
-                    self.symbols.append(_Symbol(names[name : names.index(0, name)].decode(), info > 15, index, value))
+                for name, info, index, value, size in struct.iter_unpack("<IBxHQQ", self.contents(section)):
+                    text = names[name : names.index(0, name)].decode()
+                    self.symbols.append(_Symbol(text, info > 15, index, value, size * (info & 15 == _FUNCTION)))
 
     def contents(self, section: _Section) -> bytes:
         return self.data[section.offset : section.offset + section.size]
+
+    def is_named(self, section: _Section, start: bytes) -> bool:
+        (names,) = struct.unpack_from("<H", self.data, 62)
+        return self.contents(self.sections[names]).startswith(start, section.name)
 
     def relocations(self) -> Iterator[Tuple[int, int, _Symbol, int]]:
         for section in self.sections:
@@ -115,6 +123,8 @@ class Library:
                 relocate(image, offset, kind, target + addend, base + offset)
         if libc.mprotect(base, len(image), mmap.PROT_READ | mmap.PROT_EXEC):
             raise OSError(f"the system forbids running generated code ({os.strerror(ctypes.get_errno())})")
+        for item in objects if os.environ.get(jitdump.VARIABLE) else ():
+            _announce(item, image, base)
 
 
 def _place_sections(objects: List[_Object]) -> int:
@@ -122,17 +132,22 @@ def _place_sections(objects: List[_Object]) -> int:
     for item in objects:
         for index, section in enumerate(item.sections):
             if section.flags & _ALLOCATED and section.size:
-                if section.flags & _WRITABLE and not _is_constant(item, section):
+                # Constants that hold addresses are marked writable, for the linker's sake alone.
+                if section.flags & _WRITABLE and not item.is_named(section, b".data.rel.ro"):
                     raise ValueError("it has writable data")
                 item.placed[index] = end + -end % max(section.alignment, 1)
                 end = item.placed[index] + section.size
     return end + -end % _STUB_BYTES
 
 
-def _is_constant(item: _Object, section: _Section) -> bool:
-    """Constants that hold addresses are marked writable, for the linker's sake alone."""
-    (names,) = struct.unpack_from("<H", item.data, 62)
-    return item.contents(item.sections[names]).startswith(b".data.rel.ro", section.name)
+def _announce(item: _Object, image: mmap.mmap, base: int) -> None:
+    tables = [item.contents(section) for section in item.sections if item.is_named(section, b".debug_line\0")]
+    for symbol in item.symbols:
+        if symbol.function_bytes:
+            start = item.placed[symbol.section] + symbol.value
+            source, lines = jitdump.line_table(tables[0], base + start - symbol.value) if tables else (b"", [])
+            code = image[start : start + symbol.function_bytes]
+            jitdump.announce(item.machine, symbol.name, base + start, code, source, lines)
 
 
 @functools.lru_cache(maxsize=None)

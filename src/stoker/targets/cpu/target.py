@@ -18,6 +18,7 @@ from stoker.loops.partials import long_reductions
 from stoker.loops.regions import Region
 from stoker.native import Machine, compile_assembly, host_machine
 from stoker.native.batches import Unit, compile_objects
+from stoker.native.lines import with_line_information
 from stoker.runtime.host import default_threads
 from stoker.runtime.version import __version__
 from stoker.targets.cpu import templates
@@ -100,6 +101,15 @@ class CpuTarget(Target):
         return Compiled(tuple(images), {kernel: KernelCode(at, kernel.symbol) for at, kernel in enumerate(wanted)})
 
     def listings(self, stems: Mapping[Kernel, Path]) -> Mapping[Kernel, Mapping[str, str]]:
+        units: dict[CpuKernel, Unit] = {}
+        for kernel in (kernel for kernel in stems if isinstance(kernel, CpuKernel)):
+            line = 1
+            for each in (kernel, *kernel.callees):
+                units[each] = Unit(with_line_information(each.text, Path(f"{stems[kernel]}.ll"), line), each.quick)
+                line += each.text.count("\n") + 1
+        self._objects.update(
+            zip(units, compile_objects(list(units.values()), self.machine, self._cache, 1), strict=True)
+        )
         assembly = functools.cache(lambda kernel: compile_assembly(kernel.text, self.machine, quick=kernel.quick))
         return {
             kernel: {

@@ -50,7 +50,7 @@ class _Shared:
     def permute(self, order):
         return _Shared(self.dtype, self.shape[::-1], content=tl.trans(self.content))
 
-    def _reinterpret(self, dtype, shape, layout):
+    def reinterpret(self, dtype, shape, layout):
         seen = _Shared(dtype, shape, content=self.content.to(dtype, bitcast=True))
         seen.rows = self.rows.view(seen.content.handle.data.dtype)
         return seen
@@ -132,6 +132,7 @@ def install():
     hopper.specialize, hopper.expect, hopper.tma_load, hopper.stages_for = _specialize, _expect, _tma_load, _stages_for
     hopper.accumulator_layout = hopper.operand_layout = hopper.row_layout = hopper.sync_warpgroup = _nothing
     hopper.move_a = _move_a
+    hopper.reinterpret = _Shared.reinterpret
     hopper.gl = space(
         int64=tl.int64,
         float32=tl.float32,
@@ -147,7 +148,7 @@ def install():
     hopper.mbarrier = space(
         init=_init, MBarrierLayout=_nothing, wait=_wait, arrive=lambda barrier, pred: _expect(barrier, 0, pred)
     )
-    hopper.tma = space(store_wait=_nothing, async_copy_shared_to_global=_tma_store)
+    hopper.tma, hopper.tma_store_shared = space(store_wait=_nothing), _tma_store
     hopper.hopper = space(
         fence_async_shared=_nothing,
         warpgroup_mma=_multiply,

@@ -293,6 +293,9 @@ def _install():
     InterpreterBuilder.create_fp_to_fp = _convert
     InterpreterBuilder.get_all_ones_value = lambda self, type_: _scalar(-1, type_).handle
     InterpreterBuilder.create_dot = _dot
+    # From Triton 3.9 on, these are no longer inline assembly.
+    InterpreterBuilder.create_grid_dependency_wait = lambda self: None
+    InterpreterBuilder.create_grid_dependency_launch_dependents = lambda self: None
     InterpreterBuilder.create_masked_load = _load
     InterpreterBuilder.create_masked_store = _store
     gluon.install()

@@ -32,7 +32,7 @@ def test_any_convolution(data):
 
 
 @pytest.mark.parametrize(("window", "stride", "pad"), [(3, 1, 1), (1, 2, 0), (1, 1, 0), (2, 1, 0)])
-def test_the_copy_engine_reads_windows(window, stride, pad):
+def test_tma_reads_windows(window, stride, pad):
     problem = Problem(lambda x: layer(x, 24, window, stride=stride, pad=pad), (3, 64, 7, 9), multiprocessors=16)
     problem.check("tma$", "warp-specialized", *["tma split", "warp-specialized split"] * (window > 1))
 
@@ -41,7 +41,7 @@ def test_the_copy_engine_reads_windows(window, stride, pad):
     ("window", "stride", "pad", "dilation"),
     [pytest.param(3, 2, 1, 1, marks=pytest.mark.compiles), (2, 2, 0, 1), (1, 2, 1, 1), (3, 3, 4, 2)],
 )
-def test_the_copy_engine_reads_strided_windows(window, stride, pad, dilation):
+def test_tma_reads_strided_windows(window, stride, pad, dilation):
     def function(x):
         some = shaping.narrow(functions.maximum(x, -1), 1, 16, 64)
         return layer(some, 24, window, stride=stride, pad=pad, dilation=dilation)
@@ -66,7 +66,7 @@ def test_stems(channels, window, stride, pad):
 
 
 @pytest.mark.parametrize(("window", "stride", "pad"), [(7, 2, 3), (8, 8, 0)])
-def test_the_copy_engine_reads_a_stem(window, stride, pad):
+def test_tma_reads_a_stem(window, stride, pad):
     problem = Problem(lambda x: layer(x, 32, window, stride=stride, pad=pad), (5, 3, 8 * stride, 3 * stride))
     problem.check("first_layer.*tma$", "first_layer.*warp-specialized")
 

@@ -11,8 +11,11 @@ GluonSemantic.full.__defaults__ = (None,)
 
 specialize = gl.warp_specialize
 expect = mbarrier.expect
-sync_warpgroup = getattr(gl, "barrier", None) or gl.thread_barrier  # Triton 3.7 renamed it.
-tma_load = tma.async_copy_global_to_shared
+# Triton 3.7 and 3.9 renamed these.
+sync_warpgroup = getattr(gl, "barrier", None) or gl.thread_barrier
+reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
+tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+tma_store_shared = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 
 
 @gluon.constexpr_function
@@ -84,9 +87,9 @@ def zero_accumulator(rows: gl.constexpr, columns: gl.constexpr, dtype: gl.conste
 @gluon.jit
 def wgmma(total, left, right, dtype: gl.constexpr, keeps):
     if dtype != left.dtype:
-        left = left._reinterpret(dtype, left.shape, left.layout)
+        left = reinterpret(left, dtype, left.shape, left.layout)
     if dtype != right.dtype:
-        right = right._reinterpret(dtype, right.shape, right.layout)
+        right = reinterpret(right, dtype, right.shape, right.layout)
     return hopper.warpgroup_mma(left, right.permute((1, 0)), total, use_acc=keeps, is_async=True)
 
 
@@ -136,8 +139,3 @@ def tma_store(descriptor, corner, memory, value):
     memory.store(value)
     publish_shared()
     tma_store_shared(descriptor, corner, memory)
-
-
-@gluon.jit
-def tma_store_shared(descriptor, corner, memory):
-    tma.async_copy_shared_to_global(descriptor, corner, memory)

@@ -1,0 +1,45 @@
+"""One kernel of each kind compiles with the Triton that is installed, and has the instructions that it is there for."""
+
+import numpy as np
+import pytest
+
+from stoker.ir import functions, shaping
+from stoker.ir.narrow import FLOAT8, convert
+from stoker.ir.primitives import Attention, MatMul
+from stoker.ir.trace import emit
+from tests.support.gpu_templates import Problem, weights
+
+pytest.importorskip("triton")
+pytestmark = pytest.mark.compiles
+
+
+def dense(x):
+    return functions.matmul(functions.maximum(x, 0), weights(256, 128))
+
+
+def requantized(x):
+    total = emit(MatMul(np.dtype(np.int32)), x, weights(256, 128, dtype=np.int8))
+    return functions.cast(
+        functions.clip(functions.round_even(functions.cast(total, np.dtype("f")) / 99), 0, 255), x.dtype
+    )
+
+
+def in_float8(x):
+    return emit(MatMul(np.dtype("f")), convert(x, FLOAT8), convert(weights(256, 128), FLOAT8))
+
+
+@pytest.mark.parametrize(
+    ("function", "options", "tactic", "instruction"),
+    [
+        (dense, {}, "warp-specialized split-K", "barrier.cluster"),
+        (dense, {"precision": "fp32"}, "warp-specialized.*3xtf32", "f32.tf32.tf32"),
+        (dense, {"sm": 86}, r"s\d$", "mma.sync"),
+        (requantized, {"dtype": np.uint8}, "warp-specialized$", "s32.u8.s8"),
+        (in_float8, {}, "warp-specialized$", "f32.e4m3.e4m3"),
+        (lambda x: emit(Attention(0.1, False), *[shaping.reshape(x, (1, 4, 64, 64))] * 3), {}, "attention 64", "wgmma"),
+    ],
+)
+def test_a_main_loop_compiles(function, options, tactic, instruction):
+    problem = Problem(function, (64, 256), **options, multiprocessors=16)
+    kernel = problem.tactic(tactic).launches()[-1].kernel
+    assert instruction in problem.target.compile([kernel]).images[0].ptx

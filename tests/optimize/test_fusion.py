@@ -14,7 +14,8 @@ def test_bias_activation_and_residual_join_the_convolution():
         a = Conv<pads=[1,1,1,1]>(x, w, b)  r = Relu(a)
         c = Conv(r, v)  s = Add(c, r)  g = Sigmoid(s)  y = Mul(s, g) }"""
     found = kinds(text, {"x": floats(2, 8, 6, 6)}, w=floats(8, 8, 3, 3), b=floats(8), v=floats(8, 8, 1, 1))
-    assert found == ["Pointwise", "Conv", "Conv"], "only the input's change of layout is left over"
+    # Only the input's change of layout is left over, and that may be the first convolution's prologue.
+    assert found in (["Pointwise", "Conv", "Conv"], ["Pointwise + Conv", "Conv"])
 
 
 def test_a_normalisation_is_one_kernel_however_it_is_spelt():

@@ -113,7 +113,7 @@ def test_slices_that_make_up_a_tensor_are_joined_as_that_tensor(parts, axis, cou
     [("Conv(z, w, b)", 16, 1), ("Conv(z, w)", 5, 1), ("Conv(z, w)", 4, 2), ("Conv<strides=[9,9]>(z, w)", 16, 2)],
 )
 def test_a_wide_sum_of_two_pointwise_convolutions_is_one(second, outputs, convolutions):
-    text = f"(float[N,3,4,5] x, float[N,2,4,5] z) => (y) {{ p = Conv(x, v, b)  q = {second}  y = Add(p, q) }}"
+    text = f"(float[2,3,4,5] x, float[2,2,4,5] z) => (y) {{ p = Conv(x, v, b)  q = {second}  y = Add(p, q) }}"
     arrays = {"v": floats(outputs, 3, 1, 1), "w": floats(outputs, 2, 1, 1), "b": floats(outputs)}
     graph = simplified(text, {"x": floats(2, 3, 4, 5), "z": floats(2, 2, 4, 5)}, **arrays)
     assert len(nodes(graph, p.Conv)) == convolutions

@@ -42,6 +42,7 @@ def build(
     layer_precisions: Mapping[str, str] | None = None,
     layer_output_types: Mapping[str, str] | None = None,
     dla: str | None = None,
+    dla_core: int | None = None,
     layer_devices: Mapping[str, str] | None = None,
     tolerance: float | None = None,
     metric: Metric | None = None,
@@ -76,7 +77,9 @@ def build(
         save_quantized: Where to save the quantised model as standard ONNX.
         layer_precisions: Precisions by node name, or by a pattern with `*` and `?`.
         layer_output_types: Likewise, the types in which nodes store their outputs.
-        dla: "jetson-orin" or "jetson-xavier": place layers on its DLA, and emulate them here, in "fp16" or "int8".
+        dla: A board such as "jetson-orin": place layers on its DLA, in "fp16" or "int8". With that board as the
+            `target`, the engine uses the DLA there. With no target, it emulates the DLA here.
+        dla_core: The core that it uses, unless `load` names another. By default 0.
         layer_devices: With `dla`, "DLA" or "GPU" by node name or pattern.
         tolerance: For "auto", the largest error. By default a relative L2 error of 0.1 on any output of any sample.
         metric: For "auto", `metric(outputs, float32_outputs)` gives a sample's error, whose mean `tolerance` bounds.
@@ -95,7 +98,7 @@ def build(
     """
     from stoker.compiler.options import BuildOptions, DlaRequest
 
-    if layer_devices and dla is None:
+    if (layer_devices or dla_core is not None) and dla is None:
         raise OptionError('layers are placed only in a build for a DLA. Name the board with dla="jetson-orin" (--dla).')
     options = BuildOptions(
         device=device,
@@ -110,7 +113,7 @@ def build(
         save_quantized=save_quantized,
         layer_precisions=layer_precisions,
         layer_output_types=layer_output_types,
-        dla=None if dla is None else DlaRequest(dla, layer_devices),
+        dla=None if dla is None else DlaRequest(dla, layer_devices, core=dla_core or 0, emulates=not target),
         tolerance=tolerance,
         metric=metric,
         state=state,
@@ -248,12 +251,18 @@ def _compiled(model: Any, options: BuildOptions, also_read: Sequence[File], cach
 
 
 def load(
-    engine: str | os.PathLike[str] | bytes, *, device: str = "auto", threads: int | None = None, trusted: bool = True
+    engine: str | os.PathLike[str] | bytes,
+    *,
+    device: str = "auto",
+    threads: int | None = None,
+    trusted: bool = True,
+    dla_core: int | None = None,
 ) -> Engine:
     """Load a saved engine, from a path or its bytes.
 
     Where its machine code does not fit this machine, it is made again from the graph in the file. An engine holds
     native code: for a file from a stranger pass `trusted=False`, which ignores that code and always makes it again.
+    `dla_core` is the core for an engine that uses a DLA, or -1 to leave everything to the GPU, as a stranger's does.
     """
 
     def regenerate(file: EngineFile, reason: str) -> EngineFile:
@@ -262,7 +271,7 @@ def load(
         _log.log(logging.WARNING if trusted else logging.INFO, "Regenerating the code of %s. %s", file.name, reason)
         return regenerate(file, device, threads, trusted=trusted)
 
-    settings = Settings(device, threads)
+    settings = Settings(device, threads, dla_core=dla_core if trusted else -1)
     if trusted:
         return runtime.load(engine, settings, regenerate)
     # A stranger's graph may take for ever, so it runs only when asked to.

@@ -1,8 +1,9 @@
 """Where Stoker keeps what it can make again."""
 
-import os
 from pathlib import Path
+
+from stoker.runtime import host
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "stoker"
+    return Path(host.cache_folder())

@@ -1,6 +1,7 @@
 """Building for other machines, on one that has no GPU."""
 
 import json
+import re
 
 import onnx
 import pytest
@@ -27,7 +28,12 @@ def test_a_boards_kernels_suit_its_oldest_driver(board, tmp_path):
 def test_a_board_gets_gpu_code_a_cpu_to_fall_back_on_and_runners_up(tmp_path):
     onnx.save(MODEL, tmp_path / "m.onnx")
     path = tmp_path / "m.engine"
-    status, _, err = command("build", tmp_path / "m.onnx", "-o", path, "--target", "jetson-nano", "--precision", "fp16")
+    status, out, err = command(
+        "build", tmp_path / "m.onnx", "-o", path, "--target", "jetson-nano", "--precision", "fp16"
+    )
+    assert re.search(
+        r"On jetson-nano it needs [\d.]+ [KM]iB of the board's 4(\.0*)? GiB .* for weights", " ".join(out.split())
+    )
     assert (status, "never run on such a board" in err) == (0, True)
     gpu, cpu = json.loads(command("inspect", path, "--json").out)["targets"]
     assert (gpu["architecture"], gpu["machine"], cpu["architecture"]) == ("sm_53", "aarch64", "cortex-a57")

@@ -102,7 +102,7 @@ class FakeCuda:
     def __init__(self, run_kernel, parameter_count=None, sm=90, version=13000, memory=1 << 32, devices=1):
         self.run_kernel, self.parameter_count = run_kernel, parameter_count
         self.sm, self.version, self.memory, self.devices = sm, version, memory, devices
-        self.used_devices = set()
+        self.used_devices, self.is_integrated = set(), False
         self.fail = lambda name: 0
         self.calls = collections.Counter()
         self.live, self.tensor_maps, self.errors = {}, {}, []
@@ -213,7 +213,11 @@ class FakeCuda:
         ctypes.memmove(where, b"fake GPU\0", 9)
 
     def cuDeviceGetAttribute(self, where, number, device):
-        _write(where, {16: 132, 75: self.sm // 10, 76: self.sm % 10, 97: 232448}.get(number, 0), ctypes.c_int)
+        _write(
+            where,
+            {16: 132, 18: self.is_integrated, 75: self.sm // 10, 76: self.sm % 10, 97: 232448}.get(number, 0),
+            ctypes.c_int,
+        )
 
     def cuDevicePrimaryCtxRetain(self, where, device):
         _write(where, _FIRST_CONTEXT + device)
@@ -252,6 +256,9 @@ class FakeCuda:
         self._allocate(where, "pinned", count)
 
     def cuMemHostGetDevicePointer_v2(self, where, address, flags):
+        pinned = [(start, block) for start, (kind, block) in list(self.live.items()) if kind == "pinned"]
+        if not any(0 <= address - start < len(block) for start, block in pinned):
+            raise Refusal(INVALID_VALUE)
         _write(where, address)
 
     def cuMemHostGetFlags(self, where, address):

@@ -15,10 +15,13 @@ from stoker.errors import UnsupportedError
 from stoker.files.overwriting import RECORD, File, OutputFolder
 from stoker.ir.dtypes import Array
 from stoker.ir.primitives import HostCall
+from stoker.onnx import reading
+from stoker.onnx.writing import to_proto
 from stoker.plan.graph_format import read_model
 from stoker.runtime import Engine
+from stoker.runtime.abi import DLA_RUN, DLA_VERDICT
 from stoker.runtime.engine_file import is_same_file
-from stoker.runtime.selftest import pack
+from stoker.runtime.selftest import MODEL_FILE, pack
 
 _HERE = Path(__file__).parent
 _STORED = "selftest.npz"
@@ -31,16 +34,24 @@ def write_bundle(
     inputs: Mapping[str, Array] | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
     input_files: Iterable[File] = (),
+    source: Path | None = None,
 ) -> list[Path]:
-    """Returns the files, the engine first. The self-test uses `inputs`, or else made-up ones of `shapes`."""
+    """Returns the files, the engine first. The self-test uses `inputs`, or else made-up ones of `shapes`.
+
+    It times TensorRT on the `source` model, if that is given.
+    """
     model = read_model(engine.file)
     for node in model.graph.walk():
-        if isinstance(node.primitive, HostCall):
+        if isinstance(node.primitive, HostCall) and node.primitive.name not in (DLA_RUN, DLA_VERDICT):
             raise UnsupportedError(
                 f"the engine calls the Python function '{node.primitive.name}', which a bundle cannot hold.\n"
                 "  Define that operator in terms of ONNX's own, and build again."
             )
     name, copied = f"{engine_path.stem}.engine", dict(_copied())
+    if source is not None:
+        original = reading.read_model(source)
+        copied[MODEL_FILE] = to_proto(original).SerializeToString()
+        input_files = [*input_files, *reading.model_files(original)]
     scripts = {path.stem: Template(path.read_text()) for path in sorted((_HERE / "scripts").glob("*.in"))}
     others = [*copied, *scripts, _STORED]
     names = others if is_same_file(folder / name, engine_path) else [name, *others]

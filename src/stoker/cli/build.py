@@ -13,6 +13,7 @@ from stoker.cli.console import say, say_json
 from stoker.cli.engines import build_engine, files_of
 from stoker.cli.groups import builds
 from stoker.cli.saving import check_writable
+from stoker.compiler.board_memory import board_memory
 from stoker.runtime.host import describe_bytes
 
 
@@ -25,6 +26,9 @@ def build(
     ] = None,
     target: Annotated[
         list[str] | None, typer.Option(help="Build for jetson-orin, aarch64, x86-64-v3, sm_80 or the like. Repeatable.")
+    ] = None,
+    dla_core: Annotated[
+        int | None, typer.Option(min=0, metavar="N", help="With --dla and --target, the core to use. Default: 0.")
     ] = None,
     save_quantized: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also save the quantised model, as standard ONNX.")
@@ -45,11 +49,18 @@ def build(
     path = output or Path(f"{Path(model).stem}.engine")
     check_writable([("--save-quantized", save_quantized), ("-o", path)], chain(files_of(model), [refit]), settings)
     engine = build_engine(
-        model, **settings, target=target, save_quantized=save_quantized, tolerance=tolerance, refit=refit
+        model,
+        **settings,
+        target=target,
+        dla_core=dla_core,
+        save_quantized=save_quantized,
+        tolerance=tolerance,
+        refit=refit,
     )
     engine.save(path)
-    size = engine.file.size
+    size, boards = engine.file.size, board_memory(engine)
     if as_json:
-        say_json({"engine": str(path), "bytes": size, "device": engine.device, "layers": len(engine.layers)})
+        needs = {"board_memory": [{**vars(each), "needs": each.needs} for each in boards]} if boards else {}
+        say_json({"engine": str(path), "bytes": size, "device": engine.device, "layers": len(engine.layers), **needs})
     else:
-        say(f"Saved {path} ({describe_bytes(size)}).")
+        say("\n".join([f"Saved {path} ({describe_bytes(size)}).", *map(str, boards)]))

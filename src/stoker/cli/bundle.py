@@ -28,6 +28,9 @@ def bundle(
     ] = None,
     input: options.Inputs = None,
     shape: options.Shapes = None,
+    onnx: Annotated[
+        Path | None, typer.Option(metavar="MODEL", help="Add the model, so that the self-test can time TensorRT on it.")
+    ] = None,
     verbose: options.Verbose = False,
     as_json: options.Json = False,
 ) -> None:
@@ -43,7 +46,7 @@ def bundle(
     if any(extents and isinstance(extents[0], tuple) for extents in shapes.values()):
         raise typer.BadParameter("the self-test takes one shape for an input, not a range.", param_hint="--shape")
     inputs = gather_inputs(engine, input, shapes, fitting) if input else None
-    engine_path, *others = write_bundle(engine, path, folder, inputs, shapes, input_files(input))
+    engine_path, *others = write_bundle(engine, path, folder, inputs, shapes, input_files(input), onnx)
     size, targets = sum(file.stat().st_size for file in others), engine.file.directory.targets
     if any(target.machine == "aarch64" for target in targets):
         note(_UNTRIED)

@@ -85,7 +85,8 @@ def building(
         typer.Option(metavar="PATTERN=TYPE", help="The type in which the nodes that match store their outputs."),
     ] = None,
     dla: Annotated[
-        str | None, typer.Option(metavar="BOARD", help="Place layers on a Jetson's DLA, and emulate them here.")
+        str | None,
+        typer.Option(metavar="BOARD", help="Place layers on a Jetson's DLA. With no --target, emulate them here."),
     ] = None,
     place: options.Places = None,
     calibration: options.Calibration = None,

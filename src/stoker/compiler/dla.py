@@ -1,4 +1,4 @@
-"""Building with DLA placement. The engine runs on this machine, and emulates the layers that the DLA would take."""
+"""Building with DLA placement. The engine uses the DLA on a board, or else emulates it on this machine."""
 
 from __future__ import annotations
 
@@ -10,14 +10,17 @@ from pathlib import Path
 import onnx_ir
 
 from stoker import dla
-from stoker.compiler.options import BuildOptions
+from stoker.compiler.options import BuildOptions, DlaRequest
 from stoker.compiler.pins import describe_pins, with_pins
+from stoker.compiler.processors import notices_for, processors_for, target_names
 from stoker.compiler.profiles import overall_ranges, read_profiles
 from stoker.compiler.quantization import cached_ranges, calibrate_ranges
-from stoker.dla import emulation, log
+from stoker.dla import emulation, log, offloading
+from stoker.dla.boards import find_board
 from stoker.dla.writing import to_model
 from stoker.errors import OptionError, UnsupportedError
 from stoker.quantize.calibration import Builder
+from stoker.targets.boards import BOARDS
 
 _log = logging.getLogger("stoker")
 
@@ -48,10 +51,12 @@ def _magnitude(given: float | Sequence[float]) -> float:
     return float(max(map(abs, given if isinstance(given, Sequence) else [given])))
 
 
-def emulated(model: onnx_ir.Model, options: BuildOptions, build: Builder) -> tuple[onnx_ir.Model, BuildOptions]:
-    """The model and options of an ordinary build that emulates the plan for `options.dla`."""
+def placed(model: onnx_ir.Model, options: BuildOptions, build: Builder) -> tuple[onnx_ir.Model, BuildOptions]:
+    """The model and options of an ordinary build that follows, or emulates, the plan for `options.dla`."""
     request = options.dla
     assert request is not None
+    if not request.emulates:
+        _check_targets(request, options)
     limits = overall_ranges(read_profiles(options.shapes, model))
     plan = dla.plan(
         model,
@@ -68,25 +73,46 @@ def emulated(model: onnx_ir.Model, options: BuildOptions, build: Builder) -> tup
         _log.warning("%s", line)
     for line in log.placement_lines(plan):
         _log.info("%s", line)
-    _log.warning("%s", emulation.NOTICE)
-    scales = with_scales(plan, options, build).scales if options.precision == "int8" else None
+    notice = emulation.NOTICE if request.emulates else offloading.NOTICE
+    _log.warning("%s", notice)
+    plan = with_scales(plan, options, build) if options.precision == "int8" else plan
+    scales = plan.scales if options.precision == "int8" else None
     ranges = scales.ranges if scales else None
     for reason in dict.fromkeys(scales.withheld.values() if scales else ()):
         _log.info("Some layers run in FP16: %s.", reason)
-    placed = emulation.emulating_model(plan.partition, ranges)
+    described = {"target": request.board, "subgraphs": len(plan.partition.subgraphs), "emulated": request.emulates}
+    if request.emulates:
+        rewritten = emulation.emulating_model(plan.partition, ranges)
+    else:
+        rewritten, loadables = offloading.offloading_model(plan)
+        described |= {"core": request.core, "loadables": loadables}
     pinned = with_pins(model, options)
-    _keep_pins(pinned, placed)
+    _keep_pins(pinned, rewritten)
     header = {
         "precision": options.precision,
-        "dla": {"target": request.board, "subgraphs": len(plan.partition.subgraphs), "emulated": True},
+        "dla": described,
         "pins": describe_pins(pinned),
-        "notices": [emulation.NOTICE],
+        "notices": [notice, *([] if request.emulates else notices_for(processors_for(options)))],
         **({"timing_only": True} if ranges and _is_made_up(plan, options) else {}),
         **options.header,
     }
     plain = BuildOptions(options.numbered_device, "fp16", options.shapes, threads=options.threads, header=header)
-    kept = ("workspace", "optimization_level", "timing_cache", "progress")
-    return placed, dataclasses.replace(plain, **{name: getattr(options, name) for name in kept})
+    kept = ("workspace", "optimization_level", "timing_cache", "progress", "dump_kernels", "cache")
+    target = None if request.emulates else options.target
+    return rewritten, dataclasses.replace(plain, target=target, **{name: getattr(options, name) for name in kept})
+
+
+def _check_targets(request: DlaRequest, options: BuildOptions) -> None:
+    kind = find_board(request.board).name
+    for name in target_names(options):
+        if name not in BOARDS or BOARDS[name].dla != kind:
+            raise OptionError(
+                f"the target {name} does not have the DLA of {request.board}. Name that board as the target too, "
+                "or no target to emulate its DLA here."
+            )
+        if not isinstance(request.core, int) or not 0 <= request.core < BOARDS[name].dla_cores:
+            cores = " and ".join(map(str, range(BOARDS[name].dla_cores)))
+            raise OptionError(f"there is no DLA core {request.core!r}: {name} has {cores}.")
 
 
 def _is_made_up(plan: dla.Plan, options: BuildOptions) -> bool:

@@ -28,13 +28,18 @@ Shapes: TypeAlias = Mapping[str, ShapeRange] | Sequence[Mapping[str, ShapeRange]
 
 @dataclass(frozen=True)
 class DlaRequest:
-    """Place layers on a board's DLA, and emulate them. Without `rewrite` the placement is TensorRT's own."""
+    """Place layers on a board's DLA, to run on its `core` unless the engine only `emulates` them.
+
+    Without `rewrite` the placement is TensorRT's own.
+    """
 
     board: str
     devices: Mapping[str, str] | None = None
     default_device: str = "DLA"
     fallback: bool = True
     rewrite: bool = True
+    core: int = 0
+    emulates: bool = True
 
 
 @dataclass(frozen=True)

@@ -62,7 +62,7 @@ def compile_source(source: Any, options: BuildOptions) -> EngineFile:
     if options.dla is not None:
         from stoker.compiler import dla  # Most builds need not wait for it to be imported.
 
-        model, options = dla.emulated(model, options, reference_builder(options, _compile_graph))
+        model, options = dla.placed(model, options, reference_builder(options, _compile_graph))
     return compile_in_precision(model, options, processors_for(options), _compile_graph)
 
 

@@ -16,7 +16,7 @@ from stoker.runtime.abi import ABI
 from stoker.runtime.engine_file import EngineFile
 from stoker.runtime.errors import EngineFileError, StokerError
 
-_REWRITTEN = frozenset({"format", "stoker", "inputs", "outputs", "weight_bytes", "refit", "targets"})
+_REWRITTEN = frozenset({"format", "stoker", "inputs", "outputs", "attachments", "weight_bytes", "refit", "targets"})
 _log = logging.getLogger("stoker")
 
 

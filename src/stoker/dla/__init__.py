@@ -1,4 +1,4 @@
-"""Planning for a Jetson's DLA: placement with reasons, exact rewrites and export. Nothing here runs on a DLA."""
+"""Planning for a Jetson's DLA: placement with reasons, exact rewrites, export, and subgraphs for an engine."""
 
 from stoker.dla.exporting import export
 from stoker.dla.planning import Plan, plan

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import onnx
 
-from stoker.dla.network import GPU
+from stoker.dla.eligibility import Target
+from stoker.dla.network import GPU, Layer, Network
 from stoker.dla.planning import Plan
 from stoker.dla.report import NOTICE, to_json, to_text
 from stoker.dla.rewrites.older_opsets import defined_in
@@ -28,16 +29,12 @@ _OTHER_FILES = ("plan.json", "plan.txt", "trtexec.sh", _SCRIPT_FILE)
 _PLACING_TRTEXEC = (8, 6)
 
 
-def _exported(plan: Plan) -> tuple[onnx.ModelProto, dict[str, str]]:
-    """The rewritten model in an opset that the board's TensorRT reads, and the device of each of its nodes."""
-    network, board = plan.partition.network, plan.target.board
-    opset = min(network.opset, board.opset)
-    defined = {layer: defined_in(opset, layer, network, plan.target) for layer in network.layers}
-    devices = {
-        written.name: plan.partition.device(layer)
-        for layer, parts in defined.items()
-        for part in parts
-        for written in in_opset(part, opset)
+def in_older_opset(network: Network, opset: int, target: Target) -> tuple[onnx.ModelProto, dict[str, Layer]]:
+    """The model, and the layer that each of its nodes comes from."""
+    board = target.board
+    defined = {layer: defined_in(opset, layer, network, target) for layer in network.layers}
+    origins = {
+        written.name: layer for layer, parts in defined.items() for part in parts for written in in_opset(part, opset)
     }
     model = to_model(replace(network, layers=tuple(chain.from_iterable(defined.values())), opset=opset))
     try:
@@ -47,7 +44,14 @@ def _exported(plan: Plan) -> tuple[onnx.ModelProto, dict[str, str]]:
             f"the model cannot be written in opset {opset} for TensorRT {board.tensorrt}: {error}\n"
             f"Export it from its framework with opset {opset}."
         ) from error
-    return model, devices
+    return model, origins
+
+
+def _exported(plan: Plan) -> tuple[onnx.ModelProto, dict[str, str]]:
+    """The rewritten model in an opset that the board's TensorRT reads, and the device of each of its nodes."""
+    network = plan.partition.network
+    model, origins = in_older_opset(network, min(network.opset, plan.target.board.opset), plan.target)
+    return model, {name: plan.partition.device(layer) for name, layer in origins.items()}
 
 
 def export_files(precision: str) -> list[str]:

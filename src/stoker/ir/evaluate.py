@@ -15,6 +15,7 @@ from stoker.ir.dtypes import INT64, Array, working_dtype
 from stoker.ir.graph import Graph, Primitive, TensorType, Value
 from stoker.ir.operations import OPERATIONS, compute, identity_of
 from stoker.ir.sizes import Size, Symbol
+from stoker.runtime.abi import DLA_RUN, DLA_VERDICT
 
 Bindings: TypeAlias = dict[Symbol, int]
 
@@ -245,6 +246,8 @@ def evaluate_primitive(primitive: Primitive, inputs: Sequence[Array], bindings: 
     if isinstance(primitive, p.ReadSizes):
         bindings.update(zip(primitive.symbols, map(int, inputs[0].flat), strict=True))
         return []
+    if isinstance(primitive, p.HostCall) and primitive.name in (DLA_RUN, DLA_VERDICT):
+        return [np.zeros(_numbers(each.shape, bindings), each.dtype) for each in primitive.types]  # There is no DLA.
     if isinstance(primitive, p.Require):
         if not _number(primitive.condition, bindings):
             raise EvaluationError(primitive.message.format(*_numbers(primitive.values, bindings)))

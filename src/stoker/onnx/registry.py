@@ -82,6 +82,8 @@ class Operator:
 
 OPERATORS: dict[tuple[str, str], list[Operator]] = {}
 """The versions of each `(domain, name)`."""
+INTERNAL_DOMAIN = "stoker.internal"
+"""Of nodes that Stoker writes for itself."""
 ANY_DOMAIN = "*"
 """TensorRT ignores a plugin node's domain, so exporters write what they like."""
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import onnx
 
 from stoker.onnx.definitions import REFUSED, has_function_body
-from stoker.onnx.registry import ANY_DOMAIN, OPERATORS, find_operator, find_schema
+from stoker.onnx.registry import ANY_DOMAIN, INTERNAL_DOMAIN, OPERATORS, find_operator, find_schema
 from stoker.onnx.upgrading import FIRST_OPSET
 
 
@@ -42,7 +42,7 @@ def operator_table() -> str:
             lines.append(f"| {name} | {f'{first}-{later[-1]}' if later else first} | {way} |")
     others = collections.defaultdict(list)
     for domain, name in OPERATORS:
-        if domain or name not in standard:
+        if domain != INTERNAL_DOMAIN and (domain or name not in standard):
             others[{"": "The default", ANY_DOMAIN: "Any (plugins)"}.get(domain, f"`{domain}`")].append(name)
     lines += ["", "| Domain | Operators outside the standard |", "|---|---|"]
     return "\n".join(lines + [f"| {domain} | {_listed(others[domain])} |" for domain in sorted(others)])

@@ -42,6 +42,7 @@ from stoker.optimize.memory import Memory, laid_out, row_major, strided
 from stoker.optimize.recurrences import recurrent_region
 from stoker.optimize.regions import AnchoredRegion, AttentionRegion, NestRegion, RowRegion, nest_over
 from stoker.optimize.widths import Widths
+from stoker.runtime.abi import DLA_RUN
 
 _FEW_QUERIES = 16
 """They make one tile."""
@@ -144,7 +145,8 @@ class _Scheduler:
             case p.ReadSizes(symbols):
                 self.steps.append(Read(self._dense(node.inputs[0]).buffer, symbols))
             case p.HostCall(name, attributes):
-                inputs = tuple(self._own_buffer(value) for value in node.inputs)
+                # The runtime reads a DLA subgraph's ONNX from the engine's file.
+                inputs = tuple(self._own_buffer(value) for value in node.inputs[name == DLA_RUN :])
                 self.steps.append(Call(name, attributes, inputs, self._new_buffers(node.outputs), node.origin))
             case p.RandomState():
                 pass

@@ -35,7 +35,7 @@ from stoker.plan.launches import Launcher
 from stoker.plan.lifetimes import launched_buffers
 from stoker.plan.memory import Memory
 from stoker.plan.shapes import Shapes
-from stoker.runtime.abi import Request, Space, Word
+from stoker.runtime.abi import DLA_RUN, DLA_VERDICT, Request, Space, Word
 from stoker.runtime.tables import Pick
 
 
@@ -217,7 +217,15 @@ class StepWriter(Emitter):
         for output in call.outputs:
             self.memory.reserve(self, output)
         self.add(Kind.WAIT)
-        self.add(Kind.SERVE, Request.CALL, len(self.details["calls"]), 0, 0)
+        if call.name in (DLA_RUN, DLA_VERDICT):
+            verdict = self.ledger.new_words(1)
+            self.add(Kind.SERVE, Request.DLA, len(self.details["calls"]), verdict, 0)
+            if call.name == DLA_VERDICT:
+                self._copy(
+                    Kind.UPLOAD if self._gpu else Kind.HOST_COPY, call.outputs[0], self.keep(self.state.at(verdict))
+                )
+        else:
+            self.add(Kind.SERVE, Request.CALL, len(self.details["calls"]), 0, 0)
         inputs, outputs = ([self._place(each, each.shape) for each in side] for side in (call.inputs, call.outputs))
         attributes = json.loads(call.attributes or "{}")
         self.details["calls"].append(

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from stoker.ir.graph import Graph, Model
+from stoker.ir.primitives import HostCall
 from stoker.loops.kernels import Target
 from stoker.loops.scalars import Fault
 from stoker.loops.steps import Program
@@ -108,11 +109,12 @@ class Contents:
     graph: bytes
     places: bytes
     store: WeightStore
+    attachments: Mapping[str, tuple[int, int]]
 
     @classmethod
     def of(cls, model: Model, scheduled: Sequence[Graph] = ()) -> Contents:
         store = WeightStore()
-        return cls(encode_model(model, store), encode_constants(scheduled, store), store)
+        return cls(encode_model(model, store), encode_constants(scheduled, store), store, _attachments(model, store))
 
 
 def write_engine(
@@ -143,6 +145,7 @@ def _framed(
         "outputs": list(map(describe_tensor, outputs)),
         "profiles": profiles,
         **header,
+        **({"attachments": contents.attachments} if contents.attachments else {}),
         "weight_bytes": size,
         "refit": code.fit and {"fit": code.fit, "offset": model_bytes, "bytes": size - model_bytes},
         "targets": code.descriptions,
@@ -162,6 +165,16 @@ def _framed(
             cleanup.pop_all()
             return EngineFile(file, verify=False)
     return EngineFile(b"".join(frame_sections(*sections, chain(store.pieces(), [code.constants]))), verify=False)
+
+
+def _attachments(model: Model, store: WeightStore) -> dict[str, tuple[int, int]]:
+    """By its number, where each DLA subgraph's ONNX lies among the weights, and its bytes."""
+    return {
+        str(json.loads(call.attributes)["subgraph"]): (store.add(array, array.dtype), array.nbytes)
+        for node in model.graph.walk()
+        if isinstance(call := node.primitive, HostCall) and call.name == abi.DLA_RUN
+        if (array := node.inputs[0].array) is not None
+    }
 
 
 def _write_target(

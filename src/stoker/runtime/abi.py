@@ -22,6 +22,8 @@ COPY_TASK_BYTES = 1 << 16
 
 LIBRARY = "cuBLASLt"  # The name of a kernel that has no code. A runtime that cannot call it leaves its entry null.
 
+DLA_RUN, DLA_VERDICT = "stoker.dla.run", "stoker.dla.verdict"  # Host calls that go by `Request.DLA`.
+
 POOL_BYTES = 1 << 16
 STATUS_BYTES = 64
 RUN_NUMBER_BITS = 40  # The bits above these number an engine's states, in the order of their first draws.
@@ -97,6 +99,7 @@ class Request(IntEnum):
     MULTIPLY = 7  # Address of `cublas.Operands`, word for that of the `cublas.Call`. Only if `LIBRARY` is not null.
     CAPTURED = 8  # The caller is capturing the stream, so a graph of theirs will use the blocks that the state has now.
     SEED = 9  # The run is to draw random numbers, and `IS_SEEDED` is 0.
+    DLA = 10  # Host call's number, word for its verdict. A runtime that ignores this leaves all to the GPU.
 
 
 class Part(IntEnum):

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from typing import Any, Callable, Dict, List, Mapping, NamedTuple, Optional, Tuple
+from typing import TYPE_CHECKING, Any, Callable, Dict, List, Mapping, NamedTuple, Optional, Tuple
 
 import numpy as np
 
@@ -15,7 +15,12 @@ from .program import Program, Settings
 from .selection import NoCodeError, choose_target, parse_device
 from .sequence import Sequence, run_once
 from .session import Observer, Session, with_own_ranks
+from .shared_memory import pinned_array
+from .signature import unknown_name
 from .tables import CACHE_FLAG, RANK_SUFFIX, Profile, Shape, TensorInfo, seen_tensors
+
+if TYPE_CHECKING:
+    from .dla import DlaCounters
 
 Regenerate = Callable[[EngineFile, str], EngineFile]
 """Given a file and the reason why its code does not fit, makes one whose code does."""
@@ -43,6 +48,9 @@ class Engine:
         threads = settings.threads
         if threads is not None and not (isinstance(threads, int) and 1 <= threads <= _MOST_THREADS):
             raise StokerError(f"threads must be a whole number from 1 to {_MOST_THREADS}, not {threads!r}.")
+        core = settings.dla_core
+        if core is not None and not (isinstance(core, int) and core >= -1):
+            raise StokerError(f"dla_core must be the number of a core, or -1 for none, not {core!r}.")
         self.file = file
         seen, count = seen_tensors(file.directory), len(file.directory.inputs)
         self.inputs: Tuple[TensorInfo, ...] = tuple(tensor for number, tensor in seen.items() if number < count)
@@ -65,7 +73,10 @@ class Engine:
         return f"<stoker.Engine on {self.device}: ({inputs}) -> ({outputs})>"
 
     def __reduce__(self) -> Tuple[Any, ...]:
-        return load, (self.serialize(), Settings(self._settings.device, self._settings.threads))
+        return load, (
+            self.serialize(),
+            Settings(self._settings.device, self._settings.threads, dla_core=self._settings.dla_core),
+        )
 
     def _loaded(self, exact: bool = False) -> Program:
         if self._program is None:
@@ -115,6 +126,23 @@ class Engine:
     def in_place(self) -> Dict[str, str]:
         """By output, the input whose memory it may be given."""
         return dict(self.target.get("in_place", {}))
+
+    @property
+    def dla_counters(self) -> List["DlaCounters"]:
+        """For each subgraph that is meant for a DLA: its runs there, those on the GPU instead, and the last error."""
+        dla = self._loaded().dla
+        return dla.counters if dla else []
+
+    def empty(self, name: str, shape: Optional[Shape] = None) -> np.ndarray:
+        """An unfilled array for an input or output. A GPU that shares the host's memory uses it where it lies."""
+        tensor = next((each for each in self.inputs + self.outputs if each.name == name), None)
+        if tensor is None:
+            raise unknown_name(name, "tensor", self.inputs + self.outputs)
+        sizes: Any = tensor.shape if shape is None else tuple(shape)
+        if not all(isinstance(size, (int, np.integer)) and size >= 0 for size in sizes):
+            raise InputError(f"an array for '{name}' needs a shape of whole numbers, and {list(sizes)} is none.")
+        gpu = self._loaded().gpu
+        return np.empty(sizes, tensor.dtype) if gpu is None else pinned_array(gpu, tensor.dtype, sizes)
 
     def run(
         self,
@@ -261,9 +289,10 @@ def load(
     *,
     device: str = "auto",
     threads: Optional[int] = None,
+    dla_core: Optional[int] = None,
 ) -> Engine:
-    """Loads an engine from a path or bytes, ready to run. `device` and `threads` are short for `settings`."""
-    settings = settings or Settings(device, threads)
+    """Loads an engine from a path or bytes, ready to run. The last three arguments are short for `settings`."""
+    settings = settings or Settings(device, threads, dla_core=dla_core)
     file = source if isinstance(source, EngineFile) else EngineFile(source)
     engine = Engine(file, settings)
     try:

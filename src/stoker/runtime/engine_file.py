@@ -120,6 +120,18 @@ class EngineFile:
         self._data = np.asarray(memoryview(source))
         self.size = len(source)
 
+    def leave_memory(self) -> None:
+        """Moves a large engine that came as bytes to a nameless file, if there is room for one."""
+        if self._file is None and self.size > _LARGEST_HELD_IN_MEMORY:
+            import tempfile  # It takes long to import.
+
+            with contextlib.suppress(OSError), contextlib.ExitStack() as cleanup:
+                file = cleanup.enter_context(tempfile.TemporaryFile())
+                file.write(self._data.data)
+                file.flush()
+                cleanup.pop_all()
+                self._file, self._data = file, np.empty(0, np.uint8)
+
     def damaged(self, how: str) -> EngineFileError:
         return EngineFileError(f"{self.name} is damaged: {how}. Copy it again, or build it again from the model.")
 

@@ -157,3 +157,8 @@ class HostMemory:
 
     def free(self, address: int, count: int) -> None:
         libc.munmap(address, count)
+
+
+def cache_folder() -> str:
+    """Where Stoker keeps what it can make again."""
+    return os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "stoker")

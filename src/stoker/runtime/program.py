@@ -41,6 +41,7 @@ class Settings(NamedTuple):
     driver: Optional[Driver] = None
     memory: HostMemory = HostMemory()
     repeats_draws: bool = False
+    dla_core: Optional[int] = None
 
 
 class Program:
@@ -71,6 +72,13 @@ class Program:
         outcome = entry_point(self._library.address(abi.SETUP))(self._weights.address)
         if outcome:
             raise self._weights.failure(outcome)
+        if self.gpu is not None and self.gpu.is_integrated:
+            file.leave_memory()
+        self.dla = None
+        if abi.DLA_RUN.encode() in code.details and "dla" in file.header:
+            from .dla import Dla  # Other engines load without waiting for `logging`.
+
+            self.dla = Dla(file, self.gpu, settings.dla_core)
 
     def _load_kernel(self, kernel: Kernel) -> int:
         if kernel.name == abi.LIBRARY:
@@ -98,6 +106,8 @@ class Program:
         state.words[Word.WEIGHTS] = self._weights.words[Word.WEIGHTS]
         state.handlers[Request.MULTIPLY] = self._multiply
         state.handlers[Request.SEED] = self._seed_state
+        if self.dla is not None:
+            state.handlers[Request.DLA] = functools.partial(self.dla.serve, self.details["calls"])
         for pick in self.code.picks:
             state.words[pick.word] = pick.value
         return state

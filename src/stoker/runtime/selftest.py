@@ -1,10 +1,12 @@
 """A bundle's self-test: stored inputs, a sample of each expected output, and the comparison."""
 
+import argparse
 import json
 import math
 import os
 import re
 import subprocess
+import sys
 import tempfile
 import time
 import zipfile
@@ -12,12 +14,16 @@ from typing import Any, Dict, List, Mapping, NamedTuple, Optional
 
 import numpy as np
 
+from .board_report import dla_lines, find_trtexec, layer_lines, machine_lines, tensorrt_line
 from .comparison import difference, list_rows, matched, peak, spare_rows, tied_share
 from .engine import Engine, load
+from .engine_file import is_same_file, save_atomically
 from .errors import EngineFileError, StokerError
 from .program import Settings
 from .session import with_own_ranks
 from .tables import dtype_named
+
+MODEL_FILE = "model.onnx"
 
 _SAMPLE_ELEMENTS = 4096
 _TIMED_RUNS, _TIMED_SECONDS = 50, 2.0
@@ -152,22 +158,103 @@ def _run_in_c(program: str, engine_path: str, engine: Engine, inputs: Mapping[st
     return with_own_ranks(results)
 
 
-def _problem(engine_path: str, data_path: str, program: Optional[str]) -> Optional[str]:
+def _note(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+class _Report:
+    """Its `summary` is printed too."""
+
+    def __init__(self, path: Optional[str]) -> None:
+        self.path = path
+        self.summary: List[str] = []
+        self.details: List[str] = []
+
+    def say(self, line: str) -> None:
+        print(line, flush=True)
+        self.summary.append(line)
+
+    def save(self, verdict: str) -> None:
+        if self.path is not None:
+            lines = ["Stoker self-test report, version 1", verdict, *machine_lines(), *self.summary, *self.details, ""]
+            try:
+                save_atomically(self.path, ["\n".join(lines).encode(errors="replace")])
+            except StokerError as error:
+                _note(f"There is no report: {error}")
+                self.path = None
+
+
+def _verdict(problems: List[str]) -> str:
+    return f"FAIL: {'; '.join(problems)}" if problems else "PASS"
+
+
+def _problems(
+    engine_path: str, data_path: str, program: Optional[str], model: Optional[str], report: _Report
+) -> List[str]:
     engine, stored = load(engine_path, Settings(repeats_draws=True)), read_stored(data_path)
-    print(f"Loaded for {engine.device} ({engine.target['name']}).")
-    results = engine.run(stored.inputs)
-    in_c = mismatches(_run_in_c(program, engine_path, engine, stored.inputs), stored) if program else []
+    report.say(f"Loaded for {engine.device} ({engine.target['name']}).")
+    problems = mismatches(engine.run(stored.inputs), stored)
+    if engine.dla_counters:
+        alone = load(engine_path, Settings(repeats_draws=True, dla_core=-1))
+        problems += [f"without the DLA, {problem}" for problem in mismatches(alone.run(stored.inputs), stored)]
+    if program:
+        in_c = mismatches(_run_in_c(program, engine_path, engine, stored.inputs), stored)
+        problems += [f"in C, {problem}" for problem in in_c]
     for name in stored.lists:
         print(f"Output '{name}' is compared in any order, by {len(stored.samples[name])} entries and by its length.")
-    print(f"Latency: {latency(engine, stored.inputs) * 1e3:.3f} ms")
-    return "; ".join(mismatches(results, stored) + [f"in C, {problem}" for problem in in_c]) or None
+    report.say(f"Latency: {latency(engine, stored.inputs) * 1e3:.3f} ms")
+    for line in dla_lines(engine):
+        report.say(line)
+    if report.path is not None:
+        report.details = layer_lines(engine, stored.inputs)
+        trtexec = find_trtexec()
+        if trtexec and model:
+            report.save(_verdict(problems))  # What follows is long, and may be interrupted.
+            _note("Timing TensorRT on the same model. Building its engine may take many minutes.")
+            report.say(tensorrt_line(trtexec, model, engine, stored.inputs))
+        elif trtexec:
+            report.say("TensorRT was not timed, for want of the model. Give it with --onnx FILE.")
+        else:
+            report.summary.append("TensorRT was not timed: its trtexec is not installed.")
+    return problems
 
 
-def run_selftest(engine_path: str, data_path: str, program: Optional[str] = None) -> int:
-    """Prints the result, and returns the exit status. `program` is the C example, which is then checked too."""
+def run_selftest(
+    engine_path: str,
+    data_path: str,
+    program: Optional[str] = None,
+    report_path: Optional[str] = None,
+    model: Optional[str] = None,
+) -> int:
+    """Prints the result, and returns the exit status.
+
+    `program` is the C example, which is then checked too. `model` is the ONNX file, on which TensorRT is timed.
+    """
+    report = _Report(report_path)
     try:
-        problem = _problem(engine_path, data_path, program)
+        problems = _problems(engine_path, data_path, program, model, report)
     except StokerError as error:
-        problem = str(error)
-    print(f"FAIL: {problem}" if problem else "PASS")
-    return 1 if problem else 0
+        problems = [str(error)]
+    report.save(_verdict(problems))
+    if report.path is not None:
+        _note(f"Please send us {report.path!a}. It names the model's layers, and holds none of its data.")
+    print(_verdict(problems))
+    return 1 if problems else 0
+
+
+def main(engine_path: str) -> int:
+    """A bundle's `selftest.py`. Its other files lie beside the engine."""
+    folder = os.path.dirname(engine_path)
+    model, data = os.path.join(folder, MODEL_FILE), os.path.join(folder, "selftest.npz")
+    parser = argparse.ArgumentParser(description="Check the engine's answers here, and write a report.")
+    parser.add_argument("program", nargs="?", help="the built C example, frame_loop, to check the C runtime too")
+    parser.add_argument("--onnx", metavar="FILE", help="the model, to time TensorRT on it where that is installed")
+    parser.add_argument("--report", metavar="FILE", default=os.path.join(folder, "selftest-report.txt"))
+    options = parser.parse_args()
+    if options.onnx and not os.path.isfile(options.onnx):
+        parser.error(f"there is no file '{options.onnx}'")
+    model = options.onnx or model
+    for path in filter(None, (engine_path, data, model, options.program)):
+        if is_same_file(options.report, path):
+            parser.error(f"the report would overwrite '{path}'")
+    return run_selftest(engine_path, data, options.program, options.report, model if os.path.isfile(model) else None)

@@ -12,6 +12,7 @@ from .dlpack import borrow
 from .errors import DeviceError, InputError
 from .host import address_of, byte_count, memory_limit, out_of_memory
 from .program import Program
+from .shared_memory import SharedMemory
 from .signature import check_names, describe, overlap_message, unknown_name
 from .state import State
 from .tables import RANK_SUFFIX, Shape, poison_value
@@ -47,6 +48,7 @@ class Session:
         self._output_shapes: List[Shape] = []
         self._on_gpu = [self._gpu is not None and not flags & ON_HOST for flags in program.code.tensor_flags]
         self._stream = 0
+        self._shared = SharedMemory(self._gpu) if self._gpu is not None and self._gpu.is_integrated else None
         if self._gpu is not None:
             # A state of its own holds the stream, and a block on the GPU for each tensor.
             self._staging = State(FIRST_BLOCK + 2 * len(program.tensors), (), program.settings.memory, self._gpu)
@@ -140,7 +142,12 @@ class Session:
         return sources
 
     def _is_staged(self, number: int, tensor: Tensor) -> bool:
-        return self._on_gpu[number] and isinstance(tensor, np.ndarray)
+        return self._on_gpu[number] and isinstance(tensor, np.ndarray) and not self._shared_address(number, tensor)
+
+    def _shared_address(self, number: int, tensor: Tensor) -> int:
+        if self._shared is None or not self._on_gpu[number] or not isinstance(tensor, np.ndarray):
+            return 0
+        return self._shared.address(tensor)
 
     def _take_input(self, number: int, value: Any, held: List[object]) -> Tensor:
         tensor = self._inputs[number]
@@ -175,7 +182,7 @@ class Session:
         return buffer
 
     def _bind(self, number: int, tensor: Tensor) -> int:
-        address = address_of_tensor(tensor)
+        address = self._shared_address(number, tensor) or address_of_tensor(tensor)
         if self._is_staged(number, tensor):
             word, words = FIRST_BLOCK + 2 * number, self._staging.words
             if tensor.nbytes > words[word + 1] or not words[word]:

@@ -37,6 +37,7 @@ class State:
         self.handlers: Dict[int, Handler] = {
             Request.RESIZE: State.resize,
             Request.POLL: lambda *_: None,
+            Request.DLA: lambda *_: None,
             Request.CAPTURED: State.note_capture,
         }
         self.on_close: Optional[Callable[[int], object]] = None

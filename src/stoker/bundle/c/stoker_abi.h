@@ -20,6 +20,8 @@ enum {
 #define NAME_PARALLEL "stoker_parallel"
 #define NAME_COPY "stoker_copy"
 #define NAME_LIBRARY "cuBLASLt"
+#define NAME_DLA_RUN "stoker.dla.run"
+#define NAME_DLA_VERDICT "stoker.dla.verdict"
 
 enum {
     WORD_ZERO = 0,
@@ -68,7 +70,8 @@ enum {
     REQUEST_POLL = 6,
     REQUEST_MULTIPLY = 7,
     REQUEST_CAPTURED = 8,
-    REQUEST_SEED = 9
+    REQUEST_SEED = 9,
+    REQUEST_DLA = 10
 };
 
 enum {

@@ -7,6 +7,7 @@ import numpy as np
 
 from ..abi import UNKNOWN
 from ..engine import Engine
+from ..engine_file import TRAILER
 from ..errors import InputError
 from ..host import address_of
 from .context import IExecutionContext
@@ -69,7 +70,9 @@ class ICudaEngine(Reporter):
     def __init__(self, logger: ILogger, plan: bytes, engine: Engine) -> None:
         super().__init__(logger)
         self._contexts: "weakref.WeakSet[IExecutionContext]" = weakref.WeakSet()
-        self._become(lambda: plan, engine)
+        # A plan that the engine's file holds already is not kept a second time.
+        is_held = (engine.file.size, TRAILER.pack(engine.file.checksum)) == (len(plan), plan[-TRAILER.size :])
+        self._become(engine.serialize if is_held else lambda: plan, engine)
 
     def _become(self, plan: Callable[[], bytes], engine: Engine) -> None:
         """Takes on an engine, and so do the contexts made so far."""

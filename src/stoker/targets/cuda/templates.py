@@ -34,7 +34,7 @@ from stoker.targets.cuda.simt.multipliers import Multiplier, multiplier_for
 from stoker.targets.cuda.simt.rewriting import packing_for
 
 ANCHORS = (MatMul, Conv, Attention)
-_MOST_FOR_EACH_MERGING = 3
+_MOST_FOR_EACH_MERGING = 2
 
 
 def _arithmetic(region: Region, setting: Setting) -> Arithmetic | None:
@@ -86,7 +86,7 @@ def _contraction_candidates(contraction: Contraction, arithmetic: Arithmetic, se
     plain = gemm_of(contraction, arithmetic)
     yield from halo_candidates(contraction, plain, setting)
     for merged, gemm in merged_groups(contraction, arithmetic):
-        yield from halo_candidates(merged, gemm, setting)
+        yield from itertools.islice(halo_candidates(merged, gemm, setting), 1)
         yield from itertools.islice(gemm_candidates(gemm, setting), _MOST_FOR_EACH_MERGING)
     for gemm in (plain, *first_layer_gemms(contraction, arithmetic)):
         yield from offered_for(gemm, setting)

@@ -52,7 +52,7 @@ class _Shared:
 
     def reinterpret(self, dtype, shape, layout):
         seen = _Shared(dtype, shape, content=self.content.to(dtype, bitcast=True))
-        seen.rows = self.rows.view(seen.content.handle.data.dtype)
+        seen.whole, seen.number = self.whole, self.number
         return seen
 
     def count(self, change):
@@ -82,7 +82,7 @@ def _tma_load(descriptor, corner, barrier, memory, pred=True):
     if _plain(pred):
         # A box may be larger than the block that it is copied to, and then goes on into the next ones.
         rows = descriptor.load(corner).handle.data[tuple(map(slice, descriptor.box))].reshape(-1, memory.shape[1])
-        memory.rows, height = rows, memory.shape[0]
+        height = memory.shape[0]
         for block in range(-(-len(rows) // height)):
             part = np.resize(rows[block * height :], memory.shape)
             memory.whole.index(memory.number + block).content = _tensor(part, memory.dtype)
@@ -104,7 +104,9 @@ def _tma_store(descriptor, corner, memory):
 def _multiply(left, right, total, use_acc, is_async):
     start = total if _plain(use_acc) else tl.zeros_like(total)
     if (moved := _moved_rows.get()) is not None:
-        left = _tensor(left.rows[moved], left.content.dtype)
+        blocks = (left.whole.index(left.number + at).content for at in range(moved.max() // left.shape[0] + 1))
+        rows = np.concatenate([block.handle.data for block in blocks]).view(left.content.handle.data.dtype)
+        left = _tensor(rows[moved], left.content.dtype)
     return tl.dot(left.content if isinstance(left, _Shared) else left, right.content, start, out_dtype=total.dtype)
 
 
@@ -130,7 +132,9 @@ def _nothing(*arguments, **keywords):
 def install():
     space = types.SimpleNamespace
     hopper.specialize, hopper.expect, hopper.tma_load, hopper.stages_for = _specialize, _expect, _tma_load, _stages_for
-    hopper.accumulator_layout = hopper.operand_layout = hopper.row_layout = hopper.sync_warpgroup = _nothing
+    hopper.accumulator_layout = hopper.operand_layout = hopper.row_layout = hopper.vector_layout = (
+        hopper.sync_warpgroup
+    ) = _nothing
     hopper.move_a = _move_a
     hopper.reinterpret = _Shared.reinterpret
     hopper.gl = space(

@@ -34,6 +34,7 @@ _INLINABLE = (p.Map, p.Ensure, *_LOOKUPS, p.Reduce, p.View, p.Reshape, *_GENERAT
 _MAX_DEPTH = 48
 _MAX_NODES = 256
 _MAX_LOOKUPS = 6
+_ENLARGING = 2
 _MAX_MASKED_PARTS = 4
 _MAX_MASKED_ELEMENTS = 1 << 16
 # A row kernel gives each row to one thread or block, so it does not pay for very long rows.
@@ -63,6 +64,7 @@ class _Kernel:
     takes_reductions: bool
     rows: frozenset[Symbol] | None = None
     nodes: int = 0
+    writes_output: bool = False
     reductions: ReductionAxes = field(init=False)
 
     def __post_init__(self) -> None:
@@ -249,6 +251,7 @@ class _Fuser:
 
     def _start(self, node: Node, shape: Shape, *, takes_reductions: bool = False) -> _Read:
         kernel = _Kernel(Space.over(shape), node.origin.pins, takes_reductions)
+        kernel.writes_output = takes_reductions and len(self.graph.nodes) in self.users[node.output]
         return _Read(kernel, kernel.space.index, size_hint(sizes.product(shape), self.hints), 0)
 
     def _copy(self, value: Value, user: Node) -> None:
@@ -320,10 +323,17 @@ class _Fuser:
             self.reshaped[node.inputs[0]] = node
         if value in self.stored or not self._may_inline(node, reads):
             self.stored.add(value)
+            if reads and all(self._enlarges_into_output(read, value) for read in reads):
+                self.orders.setdefault(value, tuple(range(value.rank)))
             reads = [self._start(node, value.shape, takes_reductions=True)]
         for read in reads:
             read.kernel.nodes += 1
             self._read_operands(node, replace(read, lookups=read.lookups + isinstance(node.primitive, _LOOKUPS)))
+
+    def _enlarges_into_output(self, read: _Read, value: Value) -> bool:
+        """Then it costs less to turn the value to the output's layout than to turn the output."""
+        is_alike = read.kernel.writes_output and len(read.kernel.space.index) == value.rank
+        return is_alike and read.times >= _ENLARGING * size_hint(value.count, self.hints)
 
     def _is_pooled(self, value: Value) -> bool:
         """Whether it is a reduction with its spent axes dropped, which can be computed straight into any place."""

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from stoker.ir import functions
+from stoker.ir import functions, shaping
 from stoker.ir.sizes import Symbol
 from tests.support.gpu_templates import Problem, conv, weights
 from tests.support.templates import random
@@ -48,3 +48,14 @@ def test_an_infinity_stays_in_its_own_group(tactic, stride):
     x = random((1, 32, 6, 6))
     x[0, 5, 2, 2] = np.inf
     problem.check(f"conv_4_groups {tactic}", arrays=[x])
+
+
+@pytest.mark.compiles
+def test_a_normalisation_is_applied_in_shared_memory():
+    def function(x, mean):
+        y = shaping.narrow(conv(x, weights(32, 16, 1, 1)), 1, 8, 24)
+        return conv(functions.sigmoid((y - mean) * weights(24, 1, 1)), weights(8, 24, 3, 3), pad=1)
+
+    problem = Problem(function, (2, 16, 9, 7), (2, 24, 1, 1), multiprocessors=1)
+    problem.own = lambda count: slice(-2, len(problem.regions))
+    problem.check(r"halo \(1x", r"halo \(2x", count=2)

@@ -38,6 +38,12 @@ def row_layout(rows, columns, warps):
 
 
 @gluon.constexpr_function
+def vector_layout(columns, warps):
+    """Each thread has 16 bytes of a row of 16-bit elements."""
+    return gl.BlockedLayout([1, 8], [256 // columns, columns // 8], [warps, 1], [1, 0])
+
+
+@gluon.constexpr_function
 def stage_layout(width, bits):
     return gl.NVMMASharedLayout(min(width * bits // 8, 128), bits)
 

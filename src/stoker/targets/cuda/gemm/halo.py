@@ -3,6 +3,9 @@
 An implicit GEMM fetches each pixel again for each tap, and so waits for the L2 cache unless N is large. Here a tap only
 moves the start of wgmma's A. Producer and consumers work as in `warp_specialized`, with one ring for the input, whose
 stages each hold some channels, and one for the weights.
+
+A prologue, such as a normalisation with its activation, is applied by one more warpgroup while a stage is in shared
+memory: once for each pixel, and not for each tap.
 """
 
 from __future__ import annotations
@@ -13,17 +16,20 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from stoker.ir import sizes
-from stoker.ir.dtypes import BOOL
-from stoker.ir.sizes import Size
-from stoker.loops.contraction import Contraction, extents_of
+from stoker.ir.dtypes import BOOL, HALVES
+from stoker.ir.sizes import Size, Symbol
+from stoker.loops import scalars
+from stoker.loops.contraction import Contraction, axes_over, extents_of
 from stoker.loops.kernels import Candidate, Guard, Launch
 from stoker.loops.nests import Store, count_of, parts_of
-from stoker.loops.scalars import Load
+from stoker.loops.regions import Operand
+from stoker.loops.scalars import Load, Scalar
 from stoker.targets.cuda import blocks
 from stoker.targets.cuda.gemm import halo_tiles, pdl, tma
+from stoker.targets.cuda.gemm.arithmetic import Arithmetic
 from stoker.targets.cuda.gemm.cost_model import work_of
 from stoker.targets.cuda.gemm.halo_tiles import CORE_ROWS, WGMMA_ROWS, HaloTile, Stencil
-from stoker.targets.cuda.gemm.operands import Gemm, Window
+from stoker.targets.cuda.gemm.operands import Gemm
 from stoker.targets.cuda.gemm.scheduler import Results, along
 from stoker.targets.cuda.gemm.tiles import Part
 from stoker.targets.cuda.gemm.warp_specialized import HOPPER
@@ -37,7 +43,17 @@ from stoker.targets.cuda.writer import PARAMETERS
 _MOST_OFFERED = 3
 _WORTH_OFFERING = 1 << 21
 _WARPS = 4
-_CONSUMER_REGISTERS, _PRODUCER_REGISTERS = 232, 40
+_CONSUMER_REGISTERS, _PRODUCER_REGISTERS, _PROLOGUE_REGISTERS = 232, 40, 88
+_CONSUMER_REGISTERS_BESIDE_PROLOGUE = 192
+
+
+class _Prologue(NamedTuple):
+    """A's element is `value`, which depends on the pixel only through the load `source`."""
+
+    value: Scalar
+    source: Load
+    image: Symbol
+    channel: Symbol
 
 
 class _Operands(NamedTuple):
@@ -46,25 +62,38 @@ class _Operands(NamedTuple):
     a: tma.TmaTensor
     b: tma.TmaTensor
     before: Sequence[Size]
+    prologue: _Prologue | None
+
+
+def _input(x: Operand, arithmetic: Arithmetic) -> tuple[tma.TmaTensor | None, _Prologue | None]:
+    (image, channel, *pixel), index = axes_over(x.shape)
+    value = x.element(index)
+    varying = [part for part in scalars.walk([value]) if not scalars.symbols_behind(part.sizes).isdisjoint(pixel)]
+    if len(varying) != 1 or not isinstance(source := varying[0], Load) or source.dtype != value.dtype:
+        return None, None
+    tensor = tma.tensor_of(source, [[axis] for axis in (image, *pixel, channel)])
+    if value is source:
+        return tensor, None
+    return tensor if arithmetic.left in HALVES else None, _Prologue(value, source, image, channel)
 
 
 def halo_candidates(contraction: Contraction, gemm: Gemm, setting: Setting) -> Iterator[Candidate]:
-    conv, x, arithmetic = contraction.conv, contraction.a.operand, gemm.arithmetic
+    conv, arithmetic = contraction.conv, gemm.arithmetic
     window, gpu = sizes.static(contraction.window), setting.gpu
     if not (gpu.sm == 90 and gpu.has_tma and arithmetic.on_tensor_cores) or arithmetic.splits:
         return
     if not (conv and window and math.prod(window) > 1 and set(conv.strides) == {1} and gemm.gates == 1):
         return
-    if not (x.is_stored and isinstance(gemm.a.element, Load) and not gemm.gathers and gemm.b.is_packed):
+    if contraction.a.operand.is_constant or not gemm.b.is_packed:
         return
     stencil = Stencil(work_of(gemm, setting), window, conv.dilations)
-    work, a = stencil.work, tma.windowed_tensor(Window(x.placement, conv, window))
+    work, (a, prologue) = stencil.work, _input(contraction.a.operand, arithmetic)
     b = tma.tensor_of(gemm.b.element, [[*gemm.batch, gemm.gate, gemm.n], [gemm.b.k]])
     is_large = work.batch * work.m * work.n * work.k >= _WORTH_OFFERING
     if not (a and b and is_large) or stencil.channels * work.itemsize % VECTOR_BYTES:
         return
     shape, strides = (stencil.taps, b.shape[0], stencil.channels), (stencil.channels, *b.strides)
-    operands = _Operands(a, tma.TmaTensor(b.buffer, b.offset, shape, strides), (0, *conv.before))
+    operands = _Operands(a, tma.TmaTensor(b.buffer, b.offset, shape, strides), (0, *conv.before), prologue)
     guard = fast_guard(gemm.stores, [count_of((*gemm.batch, *gemm.m, gemm.n))], gemm.operands)
     for cost, tile in halo_tiles.ranked_tiles(stencil, gpu)[:_MOST_OFFERED]:
         launches = functools.partial(_launches, gemm, operands, tile, setting, guard)
@@ -86,7 +115,7 @@ class _Coordinates(NamedTuple):
 
 class _Kernel:
     def __init__(self, gemm: Gemm, operands: _Operands, tile: HaloTile, setting: Setting, guard: Guard) -> None:
-        self._gemm, self._tile, self._setting, self._before = gemm, tile, setting, operands.before
+        self._gemm, self._tile, self._setting, self._operands = gemm, tile, setting, operands
         self._writer = setting.writer("halo", guard)
         self._writer.use(HOPPER, "*")
         boxes = map(sizes.ceil_div, extents_of(gemm.m), tile.box)
@@ -121,20 +150,27 @@ class _Kernel:
         for name, memory, stages in (("inputs", "left", tile.a_stages), ("weights", "right", self._b_stages)):
             line(f"{name} = ({memory}, barriers({stages}), barriers({stages}, {tile.sharers}))")
         outputs = f"stages_for({self._result}, {len(tile.patches) * tile.ping_pong})" if self._result else "left"
+        prologue = self._operands.prologue
+        line(f"arrived = barriers({tile.a_stages})" if prologue else "arrived = inputs[1]")
         line(f"consumers = ({outputs}, barriers({tile.consumers}), barriers({tile.consumers}))")
         line("fence_barriers()")
+        most = _CONSUMER_REGISTERS_BESIDE_PROLOGUE if prologue else _CONSUMER_REGISTERS
+        jobs = {f"consumer{consumer}": (_WARPS, most) for consumer in range(tile.consumers)}
+        for consumer, name in enumerate(jobs):
+            self._write_consumer(self._function(name), consumer)
+        if prologue:
+            jobs["prologue"] = _WARPS, _PROLOGUE_REGISTERS
+            self._write_prologue(self._function("prologue"), prologue)
+        jobs["producer"] = 1, _PRODUCER_REGISTERS
         self._write_producer(self._function("producer"))
-        for consumer in range(tile.consumers):
-            self._write_consumer(self._function(f"consumer{consumer}"), consumer)
-        names = [*(f"consumer{consumer}" for consumer in range(tile.consumers)), "producer"]
-        jobs = ", ".join(f"({name}, (inputs, weights, consumers, {PARAMETERS}))" for name in names)
-        others = tile.consumers - 1
-        warps, registers = [*[_WARPS] * others, 1], [*[_CONSUMER_REGISTERS] * others, _PRODUCER_REGISTERS]
-        line(f"specialize([{jobs}], {warps}, {registers})")
+        calls = ", ".join(f"({name}, (inputs, arrived, weights, consumers, {PARAMETERS}))" for name in jobs)
+        # The first job runs on the kernel's own warps.
+        warps, registers = (list(each[1:]) for each in zip(*jobs.values(), strict=True))
+        line(f"specialize([{calls}], {warps}, {registers})")
         return writer.launch((self._blocks,), warps=_WARPS, unsigned=self._gemm.arithmetic.unsigned, gluon=True)
 
     def _function(self, name: str) -> Scope:
-        scope = self._writer.function(name, ["inputs", "weights", "consumers"])
+        scope = self._writer.function(name, ["inputs", "arrived", "weights", "consumers"])
         scope.block.line("left, left_full, left_empty = inputs")
         scope.block.line("right, right_full, right_empty = weights")
         scope.block.line("outputs, turns, loaded = consumers")
@@ -156,6 +192,10 @@ class _Kernel:
         """The tile's first column among those of all groups."""
         return f"{at.group} * {at.scope.size(self._gemm.n_extent)} + {at.column}"
 
+    def _first_input(self, at: _Coordinates) -> list[str]:
+        pairs = zip(at.corner, self._operands.before, strict=True)
+        return [at.scope.block.value(f"{first} - {at.scope.size(zeros)}") for first, zeros in pairs]
+
     # The producer
 
     def _copy_weights(self, at: _Coordinates, loop: Scope, slot: str, condition: str = "True") -> None:
@@ -172,14 +212,14 @@ class _Kernel:
         self._writer.wait(scope)
 
         at = self._each_tile(scope, 0, 1)
+        pixel = ", ".join(self._first_input(at))
         loop = at.scope.nested(f"for chunk in range({tile.chunks}):")
         position = loop.block.value(f"turn * {tile.chunks} + chunk")
         slot = loop.block.value(f"{position} % {tile.a_stages}")
         loop.block.line(f"wait(left_empty.index({slot}), {position} // {tile.a_stages} + 1)")
-        loop.block.line(f"expect(left_full.index({slot}), {math.prod(tile.halo_box) * self._row_bytes})")
-        pixel = (f"{first} - {loop.size(zeros)}" for first, zeros in zip(at.corner, self._before, strict=True))
-        corner = f"[{', '.join(pixel)}, {at.group} * {tile.stencil.channels} + chunk * {tile.k}]"
-        target = f"left_full.index({slot}), left.index({slot} * {tile.a_blocks})"
+        loop.block.line(f"expect(arrived.index({slot}), {math.prod(tile.halo_box) * self._row_bytes})")
+        corner = f"[{pixel}, {at.group} * {tile.stencil.channels} + chunk * {tile.k}]"
+        target = f"arrived.index({slot}), left.index({slot} * {tile.a_blocks})"
         loop.block.line(f"tma_load({self._left}, {corner}, {target})")
         if tile.b_stages:
             count = self._steps_per_chunk
@@ -188,6 +228,39 @@ class _Kernel:
             slot = loop.block.value(f"{position} % {tile.b_stages}")
             loop.block.line(f"wait(right_empty.index({slot}), {position} // {tile.b_stages} + 1)")
             self._copy_weights(at, loop, slot, f"{position} >= {ahead}")
+
+    def _write_prologue(self, scope: Scope, prologue: _Prologue) -> None:
+        tile, layout = self._tile, f"vector_layout({self._tile.k}, {_WARPS})"
+        self._writer.wait(scope)
+        at = self._each_tile(scope, 0, 1)
+        firsts, at.scope.approximable = self._first_input(at), approximable_parts((), [prologue.value])
+        loop = at.scope.nested(f"for chunk in range({tile.chunks}):")
+        first = f"{at.group} * {tile.stencil.channels} + chunk * {tile.k}"
+        loop = along(loop, prologue.channel, f"{first} + lanes({tile.k}, 1, {layout})", tile.k)
+        if tile.box[0] == 1:
+            loop = along(loop, prologue.image, firsts[0], 1)
+            for part in scalars.walk([prologue.value]):
+                if prologue.source not in scalars.walk([part]):
+                    loop.give(part, loop.scalar(part))
+        position = loop.block.value(f"turn * {tile.chunks} + chunk")
+        slot = loop.block.value(f"{position} % {tile.a_stages}")
+        loop.block.line(f"wait(arrived.index({slot}), {position} // {tile.a_stages})")
+        inner = loop.nested(f"for block in range({tile.a_blocks}):")
+        rows = inner.block.value(f"block * {WGMMA_ROWS} + lanes({WGMMA_ROWS}, 0, {layout})")
+        steps = zip(firsts, sizes.strides_of(tile.halo_box), tile.halo_box, strict=True)
+        pixel = [inner.block.value(f"{first} + {rows} // {step} % {extent}") for first, step, extent in steps]
+        if tile.box[0] > 1:
+            inner = along(inner, prologue.image, pixel[0], None)
+        limits = zip(pixel[1:], self._operands.a.shape[1:], strict=False)
+        inside = Term(" & ".join(f"({place} >= 0) & ({place} < {inner.size(extent)})" for place, extent in limits))
+        memory = inner.block.value(f"left.index({slot} * {tile.a_blocks} + block)")
+        stored = Term(inner.block.variable(f"{memory}.load({layout})"))
+        inner.give(prologue.source, stored)
+        # Padding keeps the zeros that TMA gave it.
+        kept = inner.mask([prologue.channel], inside)
+        inner.block.line(f"{memory}.store(tl.where({kept}, {inner.scalar(prologue.value)}, {stored}))")
+        loop.block.line("publish_shared()")
+        loop.block.line(f"release(left_full.index({slot}))")
 
     # The consumers
 

@@ -19,7 +19,7 @@ _LONGEST_BOX = 256
 _MOST_SUMS = 128 * 128
 _MOST_A_STAGES, _MOST_B_STAGES = 4, 6
 _CACHE_BYTES_PER_CYCLE = 30
-_START_CYCLES, _STEP_CYCLES, _STORE_CYCLES = 2200, 40, 500
+_START_CYCLES, _STEP_CYCLES, _STORE_CYCLES, _BLOCK_CYCLES = 2200, 40, 500, 120
 
 
 @dataclass(frozen=True)
@@ -137,6 +137,11 @@ def seconds(tile: HaloTile, gpu: GpuModel) -> float:
     area = patches * WGMMA_ROWS * tile.n
     finish = _STORE_CYCLES + area * (work.result_steps * COSTS.result_instruction + work.result_bytes / 64)
     turn = math.hypot(multiplying, loading / 2) if loading < multiplying else math.hypot(loading, multiplying / 2)
+    if work.a_steps:
+        # A prologue's warpgroup takes its share of shared memory's time, and may not keep up.
+        blocks_of_a = tile.chunks * tile.a_blocks
+        computing = blocks_of_a * (_BLOCK_CYCLES + tile.k * work.a_steps / 2)
+        turn = max(turn + blocks_of_a * row_bytes, computing + loading * (tile.a_stages < 3))
     turn = max(turn, (turn + finish) / 2) if tile.ping_pong > 1 else turn + finish
     first = _START_CYCLES + inputs / tile.chunks * row_cycles
     busy = first + -(-tile.count // blocks) * turn + finish * (tile.ping_pong > 1)
@@ -158,9 +163,10 @@ def _with_stages(tile: HaloTile, gpu: GpuModel) -> Iterator[HaloTile]:
     turns = -(-tile.count // gpu.multiprocessors)
     inputs = range(min(_MOST_A_STAGES, turns * tile.chunks), min(turns * tile.chunks, 2) - 1, -1)
     resident = [replace(tile, a_stages=count) for count in inputs if tile.column_tiles <= gpu.multiprocessors]
-    passing = [
-        replace(tile, a_stages=inputs[-1], b_stages=count) for count in range(min(_MOST_B_STAGES, tile.steps), 2, -1)
-    ]
+    rings = itertools.product(
+        inputs[-2 if tile.stencil.work.a_steps else -1 :], range(min(_MOST_B_STAGES, tile.steps), 2, -1)
+    )
+    passing = [replace(tile, a_stages=a, b_stages=b) for a, b in rings]
     for options in (resident, passing):
         yield from itertools.islice((x for x in options if x.shared_bytes <= gpu.shared_bytes_per_block), 1)
 

@@ -7,7 +7,7 @@ from stoker.ir import functions, shaping
 from stoker.ir.narrow import FLOAT8, convert
 from stoker.ir.primitives import Attention, MatMul
 from stoker.ir.trace import emit
-from tests.support.gpu_templates import Problem, weights
+from tests.support.gpu_templates import Problem, conv, weights
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.compiles
@@ -24,6 +24,11 @@ def requantized(x):
     )
 
 
+def grouped(x):
+    image = shaping.transpose(shaping.reshape(functions.maximum(x, 0), (1, 16, 16, 64)), (0, 3, 1, 2))
+    return conv(image, weights(64, 4, 3, 3), pad=1, groups=16)
+
+
 def in_float8(x):
     return emit(MatMul(np.dtype("f")), convert(x, FLOAT8), convert(weights(256, 128), FLOAT8))
 
@@ -37,6 +42,7 @@ def in_float8(x):
         (requantized, {"dtype": np.uint8}, "warp-specialized$", "s32.u8.s8"),
         (in_float8, {}, "warp-specialized$", "f32.e4m3.e4m3"),
         (lambda x: emit(Attention(0.1, False), *[shaping.reshape(x, (1, 4, 64, 64))] * 3), {}, "attention 64", "wgmma"),
+        (grouped, {}, "halo", "a_shift"),
     ],
 )
 def test_a_main_loop_compiles(function, options, tactic, instruction):

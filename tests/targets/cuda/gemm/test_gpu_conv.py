@@ -51,6 +51,11 @@ def test_tma_reads_strided_windows(window, stride, pad, dilation):
     )
 
 
+def test_a_dilated_window_skips_the_lines_that_meet_only_padding():
+    problem = Problem(lambda x: layer(x, 32, 3, pad=5, dilation=5), (1, 192, 7, 32), multiprocessors=16)
+    problem.check(r"\(1x2x32\).*tma$", r"\(1x2x32\).*warp-specialized$")
+
+
 def test_silu_inside_the_model():
     def function(x):
         wide = conv(x, weights(16, 16, 1, 1)) * 4

@@ -42,7 +42,7 @@ def test_pictures_of_any_size_in_bytes():
     Problem(function, (1, 32, h, w), dtype=np.uint8, hints={h: 8, w: 8}).check("halo", at=[{h: 3, w: 10}])
 
 
-@pytest.mark.parametrize(("tactic", "stride"), [pytest.param("halo", 1, marks=pytest.mark.compiles), (r"\d", 2)])
+@pytest.mark.parametrize(("tactic", "stride"), [("halo", 1), (r"\d", 2)])
 def test_an_infinity_stays_in_its_own_group(tactic, stride):
     problem = Problem(lambda x: conv(x, weights(32, 4, 2, 2), stride, groups=8), (1, 32, 6, 6))
     x = random((1, 32, 6, 6))

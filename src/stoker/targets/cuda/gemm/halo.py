@@ -23,7 +23,7 @@ from stoker.loops.contraction import Contraction, axes_over, extents_of
 from stoker.loops.kernels import Candidate, Guard, Launch
 from stoker.loops.nests import Store, count_of, parts_of
 from stoker.loops.regions import Operand
-from stoker.loops.scalars import Load, Scalar
+from stoker.loops.scalars import Apply, Load, Scalar
 from stoker.targets.cuda import blocks
 from stoker.targets.cuda.gemm import halo_tiles, pdl, tma
 from stoker.targets.cuda.gemm.arithmetic import Arithmetic
@@ -74,7 +74,8 @@ def _input(x: Operand, arithmetic: Arithmetic) -> tuple[tma.TmaTensor | None, _P
     tensor = tma.tensor_of(source, [[axis] for axis in (image, *pixel, channel)])
     if value is source:
         return tensor, None
-    return tensor if arithmetic.left in HALVES else None, _Prologue(value, source, image, channel)
+    is_rounded = arithmetic.left in HALVES and isinstance(value, Apply) and value.op == "cast"
+    return tensor if is_rounded else None, _Prologue(value, source, image, channel)
 
 
 def halo_candidates(contraction: Contraction, gemm: Gemm, setting: Setting) -> Iterator[Candidate]:
@@ -254,11 +255,9 @@ class _Kernel:
         limits = zip(pixel[1:], self._operands.a.shape[1:], strict=False)
         inside = Term(" & ".join(f"({place} >= 0) & ({place} < {inner.size(extent)})" for place, extent in limits))
         memory = inner.block.value(f"left.index({slot} * {tile.a_blocks} + block)")
-        stored = Term(inner.block.variable(f"{memory}.load({layout})"))
-        inner.give(prologue.source, stored)
-        # Padding keeps the zeros that TMA gave it.
-        kept = inner.mask([prologue.channel], inside)
-        inner.block.line(f"{memory}.store(tl.where({kept}, {inner.scalar(prologue.value)}, {stored}))")
+        inner.give(prologue.source, Term(inner.block.variable(f"{memory}.load({layout})")))
+        (wide,), kept = prologue.value.operands, inner.mask([prologue.channel], inside)
+        inner.block.line(f"{memory}.store(tl.where({kept}, {inner.scalar(wide)}, 0).to({memory}.dtype))")
         loop.block.line("publish_shared()")
         loop.block.line(f"release(left_full.index({slot}))")
 

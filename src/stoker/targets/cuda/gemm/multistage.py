@@ -21,7 +21,6 @@ from stoker.targets.cuda.gemm.scheduler import (
     lanes,
     lanes_of_words,
     partial_sums,
-    step_count,
     tile_counts,
 )
 from stoker.targets.cuda.gemm.tiles import Part, SplitK, Tile, b_parts, parts
@@ -103,7 +102,7 @@ class Kernel:
         totals = {part: scope.block.variable(gemm.arithmetic.zeros(tile.m, part.length)) for part in b_parts(tile)}
         on_rows = coords.on_rows(scope, lanes(scope, tile.m, int(gemm.gathers)))[0]
         inputs = self._expansion_inputs(on_rows, gemm.expansion) if gemm.expansion else []
-        loop = scope.nested(f"for step in range({scope.size(step_count(gemm, tile))}):")
+        loop = scope.nested(f"for step in range({coords.steps}):")
         first = coords.first_k(loop, "step")
         if tile.tma:
             source = tma.a_descriptor(gemm, tile, scope.parameters)

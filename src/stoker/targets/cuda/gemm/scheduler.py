@@ -12,7 +12,7 @@ from stoker.loops.buffers import Buffer
 from stoker.loops.nests import count_of, gates_of
 from stoker.loops.scalars import Apply, Gate, Load, Reduction, extent_of
 from stoker.targets.cuda import blocks
-from stoker.targets.cuda.gemm.operands import Gemm, GemmOperand
+from stoker.targets.cuda.gemm.operands import Gemm, GemmOperand, Window
 from stoker.targets.cuda.gemm.tiles import Part, Tile
 from stoker.targets.cuda.operations import approximable_parts
 from stoker.targets.cuda.pointwise import looped
@@ -80,6 +80,15 @@ def step_count(gemm: Gemm, tile: Tile) -> Size:
     return sizes.ceil_div(gemm.a.k_extent, tile.k * tile.split_k)
 
 
+def _skips_padding(window: Window, tile: Tile) -> bool:
+    """A ring of stages is filled ahead with one line's steps, and a persistent block counts on equal tiles."""
+    if not (tile.tma and tile.box) or tile.split_k > 1 or tile.persistent_blocks or window.conv.strides[0] != 1:
+        return False
+    line = sizes.product(window.taps[1:]) * window.source.shape[1]
+    is_deep = isinstance(window.taps[0], int) and sizes.at_most(tile.stages * tile.k, line)
+    return is_deep and window.conv.dilations[0] > 1 and sizes.at_most(2 * tile.box[1], window.conv.before[0])
+
+
 def partial_sums(gemm: Gemm, tile: Tile) -> Buffer:
     shape = (sizes.product(tile_counts(gemm, tile)), tile.split_k, tile.m, tile.columns)
     return Buffer(gemm.arithmetic.accumulator, shape, name="partial sums")
@@ -120,10 +129,24 @@ class TileCoordinates:
         steps = zip(rows, row_groups(gemm, tile), strict=True)
         self.corner = [scope.block.value(f"{at} * {step}") for at, (_, step) in steps]
         self.first_column = scope.block.value(f"{column} * {tile.n}")
+        self._skipped, self.steps = "0", scope.size(step_count(gemm, tile)).text
+        if gemm.window and _skips_padding(gemm.window, tile):
+            self._skip_padding(gemm.window)
+
+    def _skip_padding(self, window: Window) -> None:
+        """Leaves out the lines of a dilated window that meet nothing but padding, though never all of them."""
+        scope, gap, lines = self.scope, window.conv.dilations[0], window.taps[0]
+        top = scope.block.value(f"{self.corner[1]} - {scope.size(window.conv.before[0])}")
+        above = f"tl.maximum({gap - self.tile.box[1]} - {top}, 0) // {gap}"
+        first = scope.block.value(f"tl.minimum({above}, {lines - 1})")
+        reached = f"tl.maximum({scope.size(window.source.shape[2] + gap - 1)} - {top}, 0) // {gap}"
+        each = scope.size(step_count(self.gemm, self.tile) // lines)
+        self._skipped = scope.block.value(f"{first} * {each}")
+        self.steps = scope.block.value(f"tl.maximum(tl.minimum({reached}, {lines}) - {first}, 1) * {each}")
 
     def first_k(self, scope: Scope, step: str) -> str:
         steps = scope.size(step_count(self.gemm, self.tile))
-        return scope.block.value(f"({self.split} * {steps} + {step}) * {self.tile.k}")
+        return scope.block.value(f"({self.split} * {steps} + {self._skipped} + {step}) * {self.tile.k}")
 
     def on_rows(self, scope: Scope, within: str) -> tuple[Scope, frozenset[Symbol]]:
         """A scope at these of the tile's rows, and the axes that stand for them."""

@@ -130,7 +130,7 @@ class _Kernel:
         self._writer.wait(scope)
 
         coords, turn = self._each_tile(scope, 0, 1)
-        loop = coords.scope.nested(f"for step in range({self._steps}):")
+        loop = coords.scope.nested(f"for step in range({coords.steps}):")
         position = loop.block.value(f"{turn} * {self._steps} + step")
         slot = loop.block.value(f"{position} % {tile.stages}")
         loop.block.line(f"wait(empty.index({slot}), {position} // {tile.stages} + 1)")
@@ -195,7 +195,7 @@ class _Kernel:
         starts = (f"zero_accumulator({rows}, {part.length}, {dtype}, {self._layout(part)})" for part in b_parts(tile))
         totals = [scope.block.variable(start) for start in starts]
         listed = "".join(f"{total}, " for total in totals)
-        loop = scope.nested(f"for step in range({self._steps}):")
+        loop = scope.nested(f"for step in range({coords.steps}):")
         position = loop.block.value(f"{turn} * {self._steps} + step")
         slot = loop.block.value(f"{position} % {tile.stages}")
         loop.block.line(f"wait(full.index({slot}), {position} // {tile.stages})")

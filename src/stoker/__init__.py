@@ -17,12 +17,14 @@ from stoker.runtime import (
     __version__,
     read_header,
 )
+from stoker.text.generation import LanguageModel, generate
 
 __all__ = [
     "DeviceError",
     "Engine",
     "EngineFileError",
     "InputError",
+    "LanguageModel",
     "ModelError",
     "OptionError",
     "ProfileError",
@@ -31,6 +33,7 @@ __all__ = [
     "UnsupportedError",
     "__version__",
     "build",
+    "generate",
     "load",
     "read_header",
     "register_operator",

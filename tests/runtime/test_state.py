@@ -15,28 +15,16 @@ from stoker.runtime import cuda as driver
 from stoker.runtime.abi import DRIVER_FUNCTIONS, Word
 from tests.support.decoders import (
     DETECTOR_STATE,
+    IDS,
     SPELLINGS,
     WORDS,
     decoder,
     detector,
     expected_logits,
+    logits_in_steps,
+    on_cpu,
     step_inputs,
 )
-
-IDS = np.random.default_rng(1).integers(0, WORDS, (2, 16))
-
-
-@functools.cache
-def on_cpu(spelling, **options):
-    return stoker.build(decoder(spelling), device="cpu", state="auto", optimization_level=0, **options)
-
-
-def logits_in_steps(sequence, ids, counts, past=0):
-    parts = []
-    for count in counts:
-        parts.append(sequence.run(step_inputs(sequence, ids[:, past : past + count], past))["logits"])
-        past += count
-    return np.concatenate(parts, 1)
 
 
 @pytest.mark.parametrize("spelling", SPELLINGS)

@@ -70,7 +70,7 @@ def test_the_model_is_the_file_or_folder_that_the_config_names(found):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("sequence_batching { oldest { max_candidate_sequences: 4 } }", "'sequence_batching' is not supported"),
+        ('sequence_batching { control_input [{ name: "START" }] }', "'control_input' is not supported"),
         ('platform: "ensemble" ensemble_scheduling { step [{ model_name: "a" }] }', "'ensemble_scheduling' is not"),
         ('input [{ name: "x" dims: [1] reshape: { shape: [] } }]', "'reshape' is not"),
         ('batch_input [{ kind: BATCH_ELEMENT_COUNT target_name: "n" }]', "'batch_input' is not"),

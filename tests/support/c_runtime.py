@@ -14,6 +14,7 @@ import pytest
 from stoker import bundle
 from stoker.runtime import InputError, RunError
 from stoker.runtime.engine_file import save_atomically
+from stoker.runtime.tables import linked_tensors
 from tests.support.plans import Machine, pretend_cuda
 
 SOURCES = Path(bundle.__file__).parent / "c"
@@ -74,6 +75,9 @@ def _libraries(names):
         ("load", c_void_p, [c_char_p, c_int, c_int]),
         ("load_on_gpu", c_void_p, [c_char_p, c_int]),
         ("create_context", c_void_p, [c_void_p]),
+        ("create_sequence", c_void_p, [c_void_p, c_int64]),
+        ("reset", None, [c_void_p]),
+        ("sequence_length", c_int64, [c_void_p]),
         ("free_context", None, [c_void_p]),
         ("free_engine", None, [c_void_p]),
         ("set_shape", c_int, [c_void_p, c_int, POINTER(c_int64), c_int]),
@@ -100,7 +104,13 @@ class CEngine:
             save_atomically(saved.name, file.chunks())
             path = saved.name.encode()
             self._engine = self.call("load", path, 0, 0) if ordinal is None else self.call("load_on_gpu", path, ordinal)
-        self.context = self.call("create_context", self._engine)
+        self.context = self.call(
+            *(("create_sequence", self._engine, 0) if file.directory.links else ("create_context", self._engine))
+        )
+        kept = linked_tensors(self._directory)
+        tensors = enumerate(self._directory.inputs + self._directory.outputs)
+        self._numbers = {number: tensor for number, tensor in tensors if number not in kept}
+        self.inputs = [tensor for number, tensor in self._numbers.items() if number < len(self._directory.inputs)]
 
     def __del__(self):
         self._library.stoker_free_context(self.context)
@@ -116,13 +126,13 @@ class CEngine:
         self._library.stoker_seed(self.context, number)
 
     def run(self, inputs):
-        for number, tensor in enumerate(self._directory.inputs):
+        for number, tensor in list(self._numbers.items())[: len(self.inputs)]:
             array = np.asarray(inputs[tensor.name], tensor.dtype, order="C")
             self.call("set_shape", self.context, number, array.ctypes.shape_as(c_int64), array.ndim)
             self.call("write", self.context, number, array.ctypes.data, array.nbytes, None)
         self.call("enqueue", self.context, None)
         results, shape = {}, (c_int64 * 32)()
-        for number, tensor in enumerate(self._directory.outputs, len(inputs)):
+        for number, tensor in list(self._numbers.items())[len(self.inputs) :]:
             rank = self.call("get_shape", self.context, number, shape)
             results[tensor.name] = array = np.empty(shape[:rank], tensor.dtype)
             self.call("read", self.context, number, array.ctypes.data, array.nbytes, None)
@@ -130,8 +140,8 @@ class CEngine:
 
 
 class CMachine(Machine):
-    def __init__(self, device):
-        self.device, self.fake = device, pretend_cuda()
+    def __init__(self, device, fake=None):
+        self.device, self.fake = device, fake or pretend_cuda()
         functions = vars(self.fake.library)
         self._library, table = _libraries(tuple(functions))
         table[:] = [ctypes.cast(function, c_void_p) for function in functions.values()]

@@ -1,15 +1,19 @@
 """One small decoder with seeded weights, spelt as each exporter would, and its logits in float64."""
 
+import functools
 import re
 
 import numpy as np
 import onnx
 from onnx import numpy_helper
 
+import stoker
+
 WORDS, WIDTH, HEADS, GROUPS, SIZE, POSITIONS = 40, 32, 4, 2, 8, 64
 SPELLINGS = ("concat", "merged", "group_query", "attention", "tensor_scatter")
 
 _random = np.random.default_rng(0)
+IDS = np.random.default_rng(1).integers(0, WORDS, (2, 16))
 _SHAPES = {
     "words": (WORDS, WIDTH),
     "places": (POSITIONS, WIDTH),
@@ -183,3 +187,17 @@ def detector():
 
 
 DETECTOR_STATE = {"next_state": "state", "next_history": "history"}
+
+
+@functools.cache
+def on_cpu(spelling, **options):
+    model, state = (detector(), DETECTOR_STATE) if spelling == "detector" else (decoder(spelling), "auto")
+    return stoker.build(model, device="cpu", state=state, optimization_level=0, **{"capacity": 16, **options})
+
+
+def logits_in_steps(sequence, ids, counts, past=0):
+    parts = []
+    for count in counts:
+        parts.append(sequence.run(step_inputs(sequence, ids[:, past : past + count], past))["logits"])
+        past += count
+    return np.concatenate(parts, 1)

@@ -64,6 +64,33 @@ def test_two_recurrent_layers_with_an_implicit_batch(bench, network, op, ways, s
         np.testing.assert_allclose(actual.read(), expected, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("interleaved", "turned", "is_looked_up"), [(False, 0, True), (True, 4, False), (False, 4, False)]
+)
+def test_rotary_embedding(bench, network, interleaved, turned, is_looked_up):
+    x, half, positions = random(2, 2, 3, 8), (turned or 8) // 2, np.array([[4, 0, 2], [1, 1, 3]])
+    angles = random(5, half)
+    tables = (bench.input(wave(angles if is_looked_up else angles[positions])) for wave in (np.cos, np.sin))
+    layer = network.add_rotary_embedding(bench.input(x), *tables, interleaved, turned)
+    if is_looked_up:
+        layer.set_input(3, bench.input(positions))
+    real, imaginary = (
+        np.s_[..., at : 2 * half : 2] if interleaved else np.s_[..., at * half : (at + 1) * half] for at in (0, 1)
+    )
+    expected, product = x.copy(), (x[real] + 1j * x[imaginary]) * np.exp(1j * angles[positions][:, None])
+    expected[real], expected[imaginary] = product.real, product.imag
+    bench.check(layer, expected)
+
+
+def test_a_kv_cache_is_updated_in_place(bench, network):
+    cache, update = random(2, 2, 6, 4), random(2, 2, 2, 4)
+    layer = network.add_kv_cache_update(*map(bench.input, (cache, update, np.int32([4, 1]))), trt.KVCacheMode.LINEAR)
+    expected = cache.copy()
+    expected[0, :, 4:], expected[1, :, 1:3] = update
+    bench.check(layer, expected)
+    assert bench.engine().get_aliased_input_tensor(layer.get_output(0).name) == layer.get_input(0).name
+
+
 @pytest.mark.parametrize("masking", ["none", "causal", "bool", "added"])
 def test_attention_with_shared_heads(bench, network, masking):
     q, k, v = random(1, 4, 3, 8), random(1, 2, 5, 8), random(1, 2, 5, 8)[..., ::-1].copy()

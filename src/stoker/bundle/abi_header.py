@@ -17,7 +17,7 @@ def _enum(members: Iterable[tuple[str, int]]) -> str:
 
 def abi_header() -> str:
     constants = {name: value for name, value in vars(abi).items() if name.isupper()}
-    groups = (abi.Word, abi.Status, abi.Request, abi.Part, abi.Space, abi.Outcome)
+    groups = (abi.Word, abi.Status, abi.Request, abi.Part, abi.Space, abi.Start, abi.Outcome)
     functions = (", ".join([*map(json.dumps, names), "NULL"][:2]) for names in abi.DRIVER_FUNCTIONS)
     parts = [
         "/* Private to stoker.c. Generated from runtime/abi.py, which says what these mean: do not edit. */\n",

@@ -11,17 +11,20 @@ from stoker.ir.evaluate import EvaluationError, evaluate
 from stoker.ir.graph import Model, Primitive, Value
 from stoker.ir.primitives import MatMul, ReadSizes, Sort, Suppress
 from stoker.ir.sizes import Symbol
-from stoker.runtime import Engine, RunError
+from stoker.runtime import Engine, RunError, TensorInfo
+from stoker.runtime.carried import first_shape
 from stoker.runtime.comparison import element_scales, field_scales, list_rows, matched, spare_rows
 from stoker.runtime.conversion import as_input
 from stoker.runtime.selftest import Stored, errors, sample
 from stoker.runtime.session import with_own_ranks
 from stoker.runtime.signature import check_names, check_profile, check_shape
+from stoker.runtime.tables import Directory, linked_tensors
 from stoker.samples import made_up_inputs
 
 _TOLERANCES = {"fp32": 1e-3, "tf32": 2e-2, "fp16": 2e-2, "bf16": 5e-2}
 _QUANTIZED_TOLERANCE = 1e-1
 _PERIOD = 2039
+_SPARE_POSITIONS = 256
 _SEEDS, _PROBES = 4, 3
 _MOST_ENTRIES, _MOST_FIELDS_IN_ALL = 256, 1 << 15
 
@@ -41,9 +44,16 @@ def _is_rounded_to_bytes(value: Value) -> bool:
     return (is_byte and is_from_floats) or (isinstance(value.primitive, MatMul) and value.primitive.rounds_a)
 
 
-def _outputs(model: Model, inputs: Mapping[str, Array]) -> dict[str, Array]:
-    results = evaluate(model.graph, [inputs[name] for name in model.input_names])
-    return with_own_ranks(dict(zip(model.output_names, map(np.asarray, results), strict=True)))
+def _outputs(model: Model, directory: Directory, inputs: Mapping[str, Array]) -> dict[str, Array]:
+    """With state, those of a sequence's first step. NumPy copies each cache whole, so they get a small capacity."""
+    arrays = {number: inputs[name] for number, name in enumerate(model.input_names) if name in inputs}
+    capacity = _SPARE_POSITIONS + max((size for array in arrays.values() for size in array.shape), default=0)
+    for link in directory.links:
+        shape = first_shape(link, min(capacity, directory.capacity), lambda number: arrays[number].shape)
+        arrays[link.input] = np.zeros(shape, directory.inputs[link.input].dtype)
+    results, linked = evaluate(model.graph, [arrays[number] for number in sorted(arrays)]), linked_tensors(directory)
+    named = enumerate(zip(model.output_names, results, strict=True), len(arrays))
+    return with_own_ranks({name: np.asarray(result) for number, (name, result) in named if number not in linked})
 
 
 def _outputs_after(model: Model, *kinds: type[Primitive]) -> set[str]:
@@ -81,9 +91,9 @@ def _is_count(output: Array, lengths: Container[int]) -> bool:
     return output.dtype.kind == "i" and output.size > 0 and output.shape[1:] in ((), (1,)) and output.sum() in lengths
 
 
-def _for_inputs(model: Model, inputs: Mapping[str, Array], tolerance: float) -> Stored:
+def _for_inputs(model: Model, directory: Directory, inputs: Mapping[str, Array], tolerance: float) -> Stored:
     """Noise in the inputs shows what near ties decide: it changes those elements and entries abruptly."""
-    outputs, random = _outputs(model, inputs), np.random.default_rng(0)
+    outputs, random = _outputs(model, directory, inputs), np.random.default_rng(0)
 
     def nudged(array: Array) -> Array:
         noise = 1 + tolerance / 10 * random.standard_normal(array.shape, np.float32)
@@ -92,7 +102,9 @@ def _for_inputs(model: Model, inputs: Mapping[str, Array], tolerance: float) -> 
     detections, ranked = _outputs_after(model, Suppress), _outputs_after(model, Suppress, Sort, ReadSizes)
     lengths = {len(list_rows(x, x.shape)) for name, x in outputs.items() if name in detections and x.dtype in FLOATS}
     decides = bool(ranked) or any(value.dtype not in FLOATS for value in model.graph.outputs)
-    probed = [_outputs(model, {name: nudged(x) for name, x in inputs.items()}) for _ in range(_PROBES * decides)]
+    probed = [
+        _outputs(model, directory, {name: nudged(x) for name, x in inputs.items()}) for _ in range(_PROBES * decides)
+    ]
     samples, scales, lists = {}, {}, {}
     for name, output in outputs.items():
         probes = [each[name] for each in probed]
@@ -113,8 +125,12 @@ def _sure_outputs(stored: Stored) -> int:
     return sum(bool(stored.samples[name].size and np.isfinite(stored.scales[name]).any()) for name in stored.shapes)
 
 
+def _stateless(engine: Engine, tensors: Sequence[TensorInfo]) -> list[TensorInfo]:
+    return [tensor for tensor in tensors if tensor.name not in engine.kept_names]
+
+
 def _check_shapes(engine: Engine, inputs: Mapping[str, Array]) -> None:
-    for tensor in engine.inputs:
+    for tensor in _stateless(engine, engine.inputs):
         check_shape(tensor, inputs[tensor.name].shape)
     check_profile(engine.inputs, engine.profiles, {name: array.shape for name, array in inputs.items()}, None)
 
@@ -122,26 +138,26 @@ def _check_shapes(engine: Engine, inputs: Mapping[str, Array]) -> None:
 def expectations(
     engine: Engine, model: Model, inputs: Mapping[str, Array] | None, shapes: Mapping[str, Sequence[int]]
 ) -> Stored:
-    tolerance = _tolerance(engine, model)
+    tolerance, directory, taken = _tolerance(engine, model), engine.file.directory, _stateless(engine, engine.inputs)
     if inputs is not None:
-        check_names(engine.inputs, inputs)
-        arrays = {tensor.name: as_input(tensor, inputs[tensor.name]) for tensor in engine.inputs}
+        check_names(taken, inputs)
+        arrays = {tensor.name: as_input(tensor, inputs[tensor.name]) for tensor in taken}
         _check_shapes(engine, arrays)
         try:
-            return _for_inputs(model, arrays, tolerance)
+            return _for_inputs(model, directory, arrays, tolerance)
         except EvaluationError as error:
             raise RunError(f"the model does not take the given inputs: {error}") from None
     trials: list[Stored] = []
     for seed in range(_SEEDS):
         # Values that repeat compress, which keeps the bundle small whatever the inputs' size.
-        made_up = made_up_inputs(engine, shapes, seed)
+        made_up = made_up_inputs(engine, shapes, seed, is_first_step=bool(engine.state))
         _check_shapes(engine, made_up)
         repeating = {name: np.resize(array.reshape(-1)[:_PERIOD], array.shape) for name, array in made_up.items()}
         try:
-            trials.append(_for_inputs(model, repeating, tolerance))
+            trials.append(_for_inputs(model, directory, repeating, tolerance))
         except EvaluationError as error:
             advice = "Give the self-test real ones, with --input NAME=FILE."
             raise RunError(f"the model does not take made-up inputs: {error}\n  {advice}") from None
-        if _sure_outputs(trials[-1]) == len(engine.outputs):
+        if _sure_outputs(trials[-1]) == len(_stateless(engine, engine.outputs)):
             break
     return max(trials, key=_sure_outputs)

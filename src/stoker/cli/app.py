@@ -10,12 +10,22 @@ from typing import Annotated
 import typer
 
 from stoker import StokerError, __version__
-from stoker.cli import build, bundle, check, dla, inspect, run, serve, verify
+from stoker.cli import build, bundle, check, dla, generate, inspect, run, serve, verify
 from stoker.cli.console import logging_to_console, plain
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
-for command in (run.run, build.build, check.check, verify.verify, inspect.inspect, dla.dla, bundle.bundle, serve.serve):
+for command in (
+    run.run,
+    build.build,
+    check.check,
+    verify.verify,
+    inspect.inspect,
+    dla.dla,
+    bundle.bundle,
+    serve.serve,
+    generate.generate,
+):
     # Left to itself, the table of commands would cut each summary off at the end of its line.
     app.command(short_help=re.split(r"(?<=\.)\s", command.__doc__ or "")[0])(command)
 

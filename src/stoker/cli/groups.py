@@ -92,14 +92,9 @@ def building(
     calibration: options.Calibration = None,
     calibration_method: options.CalibrationMethod = None,
     calibration_cache: options.CalibrationCache = None,
-    state: Annotated[
-        list[str] | None,
-        typer.Option(metavar="OUTPUT=INPUT|auto", help="An output that feeds the next run; auto pairs a KV cache."),
-    ] = None,
-    capacity: Annotated[
-        int | None, typer.Option(min=1, help="The most positions that state may grow to. Default: 4096.")
-    ] = None,
-    logits: Annotated[str, options.choice("--logits", ("all", "last"), "The positions to compute them for.")] = "all",
+    state: options.State = None,
+    capacity: options.Capacity = None,
+    logits: options.Logits = "all",
     threads: options.Threads = None,
     workspace: Annotated[
         int | None, typer.Option(min=0, metavar="MIB", help="Rule out tactics that need more scratch memory.")

@@ -64,6 +64,12 @@ CalibrationMethod = Annotated[
 CalibrationCache = Annotated[
     Path | None, typer.Option(metavar="FILE", help="TensorRT's calibration cache: read if it exists, or else written.")
 ]
+State = Annotated[
+    list[str] | None,
+    typer.Option(metavar="OUTPUT=INPUT|auto", help="An output that feeds the next run. auto pairs a decoder's cache."),
+]
+Capacity = Annotated[int | None, typer.Option(min=1, help="The most positions that state may grow to. Default: 4096.")]
+Logits = Annotated[str, choice("--logits", ("all", "last"), "For which positions a decoder computes them.")]
 Threads = Annotated[int | None, typer.Option(min=1, help="CPU threads. Default: as many as the process may use.")]
 Verbose = Annotated[
     bool, typer.Option("--verbose", callback=log_everything, help="Log each fusion, each tactic and each stage's time.")

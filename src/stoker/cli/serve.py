@@ -26,6 +26,10 @@ def serve(
     max_request_bytes: Annotated[int, typer.Option(help="Also after decompression.")] = Limits.max_request_bytes,
     timeout: Annotated[float, typer.Option(help="A request's deadline, in seconds.")] = Limits.timeout,
     workers: Annotated[int, typer.Option(help="Batches of one model that run at once.")] = Limits.workers,
+    max_sequences: Annotated[int, typer.Option(help="Open at once, for a model with state.")] = Limits.max_sequences,
+    sequence_timeout: Annotated[
+        float, typer.Option(help="Seconds after which an idle sequence gives way to new ones.")
+    ] = Limits.sequence_timeout,
     token: Annotated[str | None, typer.Option(help="A bearer token that clients must send.")] = None,
     token_file: Annotated[Path | None, typer.Option(help="A file that holds the token.")] = None,
     tls_cert: Annotated[Path | None, typer.Option(help="A PEM certificate chain, for HTTP and gRPC.")] = None,
@@ -33,6 +37,9 @@ def serve(
     device: options.Device = "auto",
     precision: options.Precision = "fp32",
     shape: options.Shapes = None,
+    state: options.State = None,
+    capacity: options.Capacity = None,
+    logits: options.Logits = "all",
     threads: options.Threads = None,
     verbose: options.Verbose = False,
 ) -> None:
@@ -45,7 +52,9 @@ def serve(
         from stoker.serve.models import Repository
         from stoker.serve.sources import find_sources
 
-    limits = Limits(max_batch_size, max_delay_ms, max_queue, max_request_bytes, timeout, workers)
+    limits = Limits(
+        max_batch_size, max_delay_ms, max_queue, max_request_bytes, timeout, workers, max_sequences, sequence_timeout
+    )
     guard = Guard(_read_token(token, token_file))
     if (tls_cert is None) != (tls_key is None):
         raise OptionError("TLS needs both --tls-cert and --tls-key.")
@@ -53,17 +62,26 @@ def serve(
     if grpc_port is None:
         grpc_port = port + 1 if port else 0
     sources = find_sources(model, name)
-    if shape and len(sources) > 1:
-        raise OptionError("--shape applies to one model. Build each with 'stoker build', and serve the engines.")
+    if (shape or state) and len(sources) > 1:
+        flag = "--shape" if shape else "--state"
+        raise OptionError(f"{flag} applies to one model. Build each with 'stoker build', and serve the engines.")
 
     settings: dict[str, Any] = {
         "device": device,
         "precision": precision,
         "shapes": options.parse_shapes(shape),
         "threads": threads,
+        "capacity": capacity,
+        "logits": logits,
+    }
+    states = {
+        served: options.parse_state(state) or (found.config and found.config.state) or None
+        for served, found in sources.items()
     }
     engines = {
-        served: {version: open_engine(source, **settings) for version, source in found.versions.items()}
+        served: {
+            version: open_engine(source, state=states[served], **settings) for version, source in found.versions.items()
+        }
         for served, found in sources.items()
     }
     repository = Repository(engines, limits, {served: found.config for served, found in sources.items()})

@@ -20,11 +20,11 @@ from stoker.onnx.inputs import graph_inputs
 from stoker.onnx.state import has_past
 from stoker.optimize.caches import Cache, find_caches, multiplied_types, with_caches
 from stoker.optimize.precision import choose_widths
-from stoker.runtime.tables import CACHE_FLAG, LENGTH_SUFFIX, UNDO_SUFFIX, Link, Start
+from stoker.runtime.abi import Start
+from stoker.runtime.tables import CACHE_FLAG, LENGTH_SUFFIX, NEXT_TOKEN, UNDO_SUFFIX, Link
 from stoker.samples import covers_past
 from stoker.spelling import suggestion
 
-NEXT_TOKEN = "next_token"
 _DEFAULT_CAPACITY = 4096
 _USUAL_PAST, _USUAL_PROMPT = 1023, 512
 _PRESENT = re.compile(r"present(?:_key_values?)?(.*)")

@@ -65,7 +65,7 @@ def model_files(source: ModelSource) -> Iterator[Path]:
 
 def _load(name: str) -> tuple[Path, onnx.ModelProto]:
     is_remote = name.startswith(HUB_SCHEME)
-    path = _download(name) if is_remote else Path(name)
+    path = download(name) if is_remote else Path(name)
     try:
         if path.is_dir():
             raise ModelError(what_folder_is(f"'{name}'", sorted(os.listdir(path))))
@@ -77,11 +77,11 @@ def _load(name: str) -> tuple[Path, onnx.ModelProto]:
         ) from error
     if is_remote:
         for location in sorted({_location(tensor).value for tensor in _external_tensors(proto)}):
-            _download(name, beside=posixpath.normpath(location))
+            download(name, beside=posixpath.normpath(location))
     return path, proto
 
 
-def _download(address: str, *, beside: str | None = None) -> Path:
+def download(address: str, *, beside: str | None = None) -> Path:
     """The file at an address, or another that is named from that one's folder."""
     import huggingface_hub  # It is slow to import, and most builds never need it.
 

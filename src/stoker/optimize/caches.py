@@ -21,7 +21,8 @@ from stoker.ir.trace import Trace, emit, placeholder, retrace
 from stoker.optimize import indexing
 from stoker.optimize.flow import users_of
 from stoker.optimize.widths import Widths
-from stoker.runtime.tables import LENGTH_SUFFIX, UNDO_SHIFT, UNDO_SUFFIX
+from stoker.runtime.abi import UNDO_SHIFT
+from stoker.runtime.tables import LENGTH_SUFFIX, UNDO_SUFFIX
 
 _FULL = (
     "the sequence is full: this step would bring it to {} positions, and its capacity is {}. "

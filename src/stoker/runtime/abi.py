@@ -28,6 +28,7 @@ POOL_BYTES = 1 << 16
 STATUS_BYTES = 64
 RUN_NUMBER_BITS = 40  # The bits above these number an engine's states, in the order of their first draws.
 UNKNOWN = -1  # A dimension that only the run itself decides.
+UNDO_SHIFT = 32  # In the log of what a step overwrites in a cache, an element's offset lies above its old bits.
 
 ON_HOST = 1  # A tensor's flag: its address is a host address on a GPU too.
 DECIDES_SHAPES = 2  # A tensor's flag: `stoker_shapes` reads its values.
@@ -113,6 +114,14 @@ class Part(IntEnum):
 class Space(IntEnum):
     DEVICE = 0  # The target's own memory, which on a CPU is the host's.
     HOST = 1
+
+
+class Start(IntEnum):
+    """The size of an axis of the state before the first step. Instead of these, a number stands for that input."""
+
+    FIXED = -1
+    CAPACITY = -2
+    GROWING = -3  # Like `FIXED`, but it may grow, up to the capacity.
 
 
 class Outcome(IntEnum):

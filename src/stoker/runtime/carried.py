@@ -5,11 +5,11 @@ logs first. Any other state has two blocks, which change places after each step 
 """
 
 import ctypes
-from typing import Any, Dict, List, Mapping, Optional, Tuple
+from typing import Any, Callable, Dict, List, Mapping, Optional, Tuple
 
 import numpy as np
 
-from .abi import IN_PLACE_SHIFT, UNKNOWN, Space, Word
+from .abi import IN_PLACE_SHIFT, UNDO_SHIFT, UNKNOWN, Space, Start, Word
 from .conversion import as_input
 from .errors import InputError
 from .host import array_at, byte_count, forbid_huge_pages
@@ -17,8 +17,13 @@ from .program import Program
 from .session import FIRST_BLOCK
 from .signature import check_shape
 from .state import State
-from .tables import UNDO_SHIFT, Link, Shape, Start, TensorInfo, seen_tensors
+from .tables import Link, Shape, TensorInfo, seen_tensors
 from .tensors import RawTensor
+
+
+def first_shape(link: Link, capacity: int, shape_of: Callable[[int], Shape]) -> List[int]:
+    """The state's shape before a first step, whose other inputs have these shapes."""
+    return [capacity if kind == Start.CAPACITY else at if kind < 0 else shape_of(kind)[at] for kind, at in link.starts]
 
 
 class Carried:
@@ -105,7 +110,7 @@ class Carried:
         lengths = {x.length: initial[x.input].shape[x.axis] for x in self.links if x.length >= 0 and x.input in initial}
         for link in self.links:
             given = initial.get(link.input)
-            shape = [self._first_size(*start) for start in link.starts] if given is None else list(given.shape)
+            shape = first_shape(link, self._capacity, self.shape) if given is None else list(given.shape)
             if link.length >= 0:
                 shape[link.axis] = self._capacity
             if link.input in lengths:
@@ -117,9 +122,6 @@ class Carried:
             if given is not None:
                 for row, part in self._rows(link, given):
                     row.write(part, self._stream)
-
-    def _first_size(self, source: int, value: int) -> int:
-        return self._capacity if source == Start.CAPACITY else value if source < 0 else self.shape(source)[value]
 
     def _rows(self, link: Link, array: np.ndarray) -> List[Tuple[RawTensor, np.ndarray]]:
         """Each contiguous piece of the state, with the piece of a contiguous array that goes with it."""

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from typing import TYPE_CHECKING, Any, Callable, Dict, List, Mapping, NamedTuple, Optional, Tuple
+from typing import TYPE_CHECKING, Any, Callable, Dict, FrozenSet, List, Mapping, NamedTuple, Optional, Tuple
 
 import numpy as np
 
@@ -121,6 +121,11 @@ class Engine:
     def layers(self) -> List[Dict[str, Any]]:
         layers: List[Dict[str, Any]] = self.target["layers"]
         return layers
+
+    @property
+    def kept_names(self) -> FrozenSet[str]:
+        """The inputs and outputs that a sequence sees to by itself."""
+        return frozenset([*self.state, *self.state.values(), CACHE_FLAG] if self.state else ())
 
     @property
     def in_place(self) -> Dict[str, str]:

@@ -21,7 +21,7 @@ from .engine_file import is_same_file, save_atomically
 from .errors import EngineFileError, StokerError
 from .program import Settings
 from .session import with_own_ranks
-from .tables import dtype_named
+from .tables import dtype_named, linked_tensors
 
 MODEL_FILE = "model.onnx"
 
@@ -150,10 +150,12 @@ def _run_in_c(program: str, engine_path: str, engine: Engine, inputs: Mapping[st
         except (OSError, subprocess.CalledProcessError) as error:
             reason = getattr(error, "strerror", "it failed")
             raise StokerError(f"cannot run '{program}': {reason}. README.md says how to build frame_loop.") from None
-        outputs, shapes = engine.file.directory.outputs, re.findall(rb": \w+ (\[[\d, ]*\])$", printed, re.MULTILINE)
+        directory, shapes = engine.file.directory, re.findall(rb": \w+ (\[[\d, ]*\])$", printed, re.MULTILINE)
+        linked = {number - len(directory.inputs) for number in linked_tensors(directory)}
+        outputs = [(number, tensor) for number, tensor in enumerate(directory.outputs) if number not in linked]
         results = {
             tensor.name: np.fromfile(f"{folder}/{number}.bin", tensor.dtype).reshape(json.loads(shape.decode()))
-            for number, (tensor, shape) in enumerate(zip(outputs, shapes))
+            for (number, tensor), shape in zip(outputs, shapes)
         }
     return with_own_ranks(results)
 

@@ -13,7 +13,7 @@ from .errors import DeviceError, InputError, RunError
 from .program import Program
 from .session import FIRST_BLOCK, Observer, Session, Tensor, address_of_tensor, with_own_ranks
 from .signature import check_names, check_profile, check_shape, unknown_name
-from .tables import CACHE_FLAG, RANK_SUFFIX, Shape, TensorInfo, seen_tensors
+from .tables import CACHE_FLAG, RANK_SUFFIX, Shape, TensorInfo, linked_tensors, seen_tensors
 
 _MOST_CAPACITY = 1 << 40
 _MOST_SPARE_BYTES = 1 << 22
@@ -114,7 +114,7 @@ class _Stepper(Session):
         self.device: ContextManager[Any] = self._gpu or contextlib.ExitStack()
         self._carried, self._capacity = Carried(program, self._words, capacity), capacity
         self._seen, self._links = seen_tensors(program.directory), {program.tensors[x.output].name: x for x in links}
-        linked = {number for link in links for number in (link.input, link.output, link.undo)}
+        linked = linked_tensors(program.directory)
         free = [(number, tensor) for number, tensor in enumerate(program.tensors) if number not in linked]
         self.others = [each for each in free if each[0] < count]
         self.results = [each for each in free if each[0] >= count]

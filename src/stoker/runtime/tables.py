@@ -5,8 +5,7 @@ zero bytes that align what follows. A list is its length and then its items.
 """
 
 import struct
-from enum import IntEnum
-from typing import Any, Callable, Dict, List, NamedTuple, Tuple, TypeVar, Union
+from typing import Any, Callable, Dict, List, NamedTuple, Set, Tuple, TypeVar, Union
 
 import numpy as np
 
@@ -27,8 +26,9 @@ RANK_SUFFIX = " (rank)"
 
 LENGTH_SUFFIX = " (length)"
 """A tensor so named has no elements. Its last axis is the length of the caches whose `Link` names it."""
-UNDO_SUFFIX, UNDO_SHIFT = " (undo)", 32
-"""An output so named has an int64 for each element that a step overwrites: its offset, above its old bits."""
+UNDO_SUFFIX = " (undo)"
+"""An output so named has an int64 for each element that a step overwrites, or -1."""
+NEXT_TOKEN = "next_token"
 CACHE_FLAG = "use_cache_branch"
 """The input of a merged export that a sequence sets by itself."""
 
@@ -53,14 +53,6 @@ class Target(NamedTuple):
     code: bytes  # An encoded `Code`, if `abi` is this runtime's.
 
 
-class Start(IntEnum):
-    """The size of an axis of the state before the first step. Instead of these, a number stands for that input."""
-
-    FIXED = -1
-    CAPACITY = -2
-    GROWING = -3  # Like `FIXED`, but it may grow, up to the capacity.
-
-
 class Link(NamedTuple):
     """An output that feeds the next step's input. Tensors are numbered, the inputs first, and -1 stands for none."""
 
@@ -70,7 +62,7 @@ class Link(NamedTuple):
     length: int  # The input that says how much of `axis` is in use.
     axis: int
     dtype: str  # The model's type for it. The engine may store a narrower one.
-    starts: Tuple[Tuple[int, int], ...]  # For each axis a `Start` and a size, or another input and its axis.
+    starts: Tuple[Tuple[int, int], ...]  # For each axis an `abi.Start` and a size, or another input and its axis.
 
 
 class Directory(NamedTuple):
@@ -120,6 +112,11 @@ class Code(NamedTuple):
     messages: Tuple[Message, ...]
     picks: Tuple[Pick, ...]
     details: bytes  # JSON that locates the tensors of layers and host calls in the state.
+
+
+def linked_tensors(directory: Directory) -> Set[int]:
+    """The numbers of the tensors that a sequence keeps by itself."""
+    return {number for link in directory.links for number in link[:3] if number >= 0}
 
 
 def seen_tensors(directory: Directory) -> Dict[int, TensorInfo]:

@@ -32,7 +32,7 @@ class Trace(NamedTuple):
 class _Trials:
     def __init__(self, engine: Engine, stored: Stored) -> None:
         self._engine, self._stored = engine, stored
-        self._program = engine.create_context().program
+        self._program = engine._loaded()
         self.offered: Sequence[Pick] = self._program.code.picks
         self._reference = self._trace({})
 

@@ -1,13 +1,14 @@
 """Triton's `config.pbtxt`: what of it is obeyed, what is refused, and what concerns only speed."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from google.protobuf import text_format
 
 from stoker.serve.errors import ServerError
+from stoker.serve.limits import Limits
 from stoker.serve.schemas import DATA_TYPES, message_classes
 
 CONFIG_FILE = "config.pbtxt"
@@ -21,7 +22,9 @@ _BACKENDS = {
 _NO_RAGGED = "Have clients send whole tensors of one shape"
 _REFUSED = {
     "ensemble_scheduling": "Join the models into one ONNX file, or call them in turn from the client",
-    "sequence_batching": "Have clients send the state as inputs",
+    "control_input": "List the model's state under sequence_batching, which then starts each sequence at zeros",
+    "data_file": "Have the model start from zeros",
+    "iterative_sequence": "Have clients send a request for each step",
     "batch_input": _NO_RAGGED,
     "batch_output": _NO_RAGGED,
     "allow_ragged_batch": _NO_RAGGED,
@@ -43,7 +46,7 @@ _MESSAGES = {
     "ModelConfig": """
         string name, string platform, string backend, string runtime, VersionPolicy version_policy,
         int32 max_batch_size, Input[] input, Output[] output, string default_model_filename,
-        Refused[] batch_input, Refused[] batch_output, Refused sequence_batching, Refused ensemble_scheduling,
+        Refused[] batch_input, Refused[] batch_output, SequenceBatching sequence_batching, Refused ensemble_scheduling,
         Refused model_operations, Refused model_repository_agents, Pair[] cc_model_filenames,
         TransactionPolicy model_transaction_policy, Optimization optimization, DynamicBatching dynamic_batching,
         InstanceGroup[] instance_group, Pair[] metric_tags, Parameter[] parameters, Warmup[] model_warmup,
@@ -54,6 +57,17 @@ _MESSAGES = {
     "Specific": "int64[] versions",
     "Input": f"{_TENSOR}, bool is_non_linear_format_io, Format format, bool allow_ragged_batch, bool optional",
     "Output": f"{_TENSOR}, bool is_non_linear_format_io, string label_filename",
+    "SequenceBatching": """
+        Direct direct, Oldest oldest, uint64 max_sequence_idle_microseconds, Refused[] control_input, State[] state,
+        bool iterative_sequence""",
+    "Direct": "uint64 max_queue_delay_microseconds, float minimum_slot_utilization",
+    "Oldest": """
+        int32 max_candidate_sequences, int32[] preferred_batch_size, uint64 max_queue_delay_microseconds,
+        bool preserve_ordering""",
+    "State": """
+        string input_name, string output_name, DataType data_type, int64[] dims, InitialState[] initial_state,
+        bool use_same_buffer_for_input_output, bool use_growable_memory""",
+    "InitialState": "DataType data_type, int64[] dims, bool zero_data, string data_file, string name",
     "TransactionPolicy": "bool decoupled",
     "Refused": "",
     "Switch": "bool enable",
@@ -138,6 +152,20 @@ class Config:
         given = ((key, getattr(self.settings, key)) for key in _BACKENDS)
         return next((f"{key} '{value}'" for key, value in given if value not in _BACKENDS[key]), None)
 
+    @property
+    def state(self) -> dict[str, str]:
+        """By output, the input that it feeds."""
+        return {each.output_name: each.input_name for each in self.settings.sequence_batching.state}
+
+    def narrow(self, limits: Limits) -> Limits:
+        """The server's limits, with those that the file gives for sequences."""
+        batching = self.settings.sequence_batching
+        return replace(
+            limits,
+            max_sequences=max(batching.oldest.max_candidate_sequences, 0) or limits.max_sequences,
+            sequence_timeout=batching.max_sequence_idle_microseconds / 1e6 or limits.sequence_timeout,
+        )
+
     def served_versions(self, present: Collection[int]) -> list[int]:
         policy, ordered = self.settings.version_policy, sorted(present)
         if len(policy.ListFields()) > 1:
@@ -156,5 +184,7 @@ class Config:
 
 
 def _refused_in(settings: Any) -> Iterator[str]:
-    for message in (settings, settings.model_transaction_policy, *settings.input, *settings.output):
+    batching = settings.sequence_batching
+    starts = (start for state in batching.state for start in state.initial_state)
+    for message in (settings, settings.model_transaction_policy, *settings.input, *settings.output, batching, *starts):
         yield from (field.name for field, value in message.ListFields() if field.name in _REFUSED and value)

@@ -32,7 +32,9 @@ FIELDS: dict[str, dict[int, str]] = {
         4: "int32 max_batch_size",
         5: "ModelInput[] input",
         6: "ModelOutput[] output",
+        13: "ModelSequenceBatching sequence_batching",
     },
+    "ModelSequenceBatching": {1: "uint64 max_sequence_idle_microseconds"},
     "ModelInput": {1: "string name", 2: "DataType data_type", 4: "int64[] dims"},
     "ModelOutput": {1: "string name", 2: "DataType data_type", 3: "int64[] dims"},
     "RepositoryIndexResponse": {1: "ModelIndex[] models"},
@@ -56,7 +58,12 @@ FIELDS: dict[str, dict[int, str]] = {
         7: "double[] fp64_contents",
     },
     "Parameter": {1: "string key", 2: "InferParameter value"},
-    "InferParameter": {2: "int64 int64_param", 5: "uint64 uint64_param"},
+    "InferParameter": {
+        1: "bool bool_param",
+        2: "int64 int64_param",
+        3: "string string_param",
+        5: "uint64 uint64_param",
+    },
     "ModelInferResponse": {**_INFER, 5: "TensorMetadata[] outputs", 6: "bytes[] raw_output_contents"},
     "ModelStreamInferResponse": {1: "string error_message", 2: "ModelInferResponse infer_response"},
 }

@@ -8,6 +8,7 @@ taken. They take and give bytes, since gRPC would report a message that it canno
 import asyncio
 import contextlib
 import queue
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from functools import partial
@@ -21,7 +22,7 @@ from stoker.serve.decoding import is_quick
 from stoker.serve.errors import Cause, RequestError
 from stoker.serve.grpc_calls import Calls
 from stoker.serve.grpc_messages import MESSAGES, SERVICE
-from stoker.serve.interface import Inference, Interface
+from stoker.serve.interface import Inference, Interface, SequenceStep
 from stoker.serve.models import NO_MODEL_CONTROL, SERVER_METADATA, Document, Model, Repository
 from stoker.serve.tensors import DATATYPE_OF, Tensors, WireTensor, refuse_unsupported
 
@@ -228,10 +229,15 @@ def _read_inference(interface: Interface, request: Any, raw: Sequence[bytes]) ->
     if raw and len(raw) != len(request.inputs):
         raise RequestError(f"The request has {len(request.inputs)} inputs but {len(raw)} raw_input_contents.")
     inputs = (_read_input(tensor, raw[index] if raw else None) for index, tensor in enumerate(request.inputs))
-    timeouts = (
-        each.value.int64_param or each.value.uint64_param for each in request.parameters if each.key == "timeout"
+    given = defaultdict(MESSAGES["InferParameter"], ((each.key, each.value) for each in request.parameters))
+    timeout, key = given["timeout"], given["sequence_id"]
+    step = SequenceStep(
+        key.string_param or key.uint64_param or key.int64_param % 2**64,
+        given["sequence_start"].bool_param,
+        given["sequence_end"].bool_param,
     )
-    return interface.decode(inputs, (output.name for output in request.outputs), next(timeouts, 0))
+    outputs = (output.name for output in request.outputs)
+    return interface.decode(inputs, outputs, timeout.int64_param or timeout.uint64_param, step)
 
 
 def _read_input(tensor: Any, raw: bytes | None) -> WireTensor:

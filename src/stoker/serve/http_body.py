@@ -12,7 +12,7 @@ import numpy as np
 import orjson
 
 from stoker.serve.errors import Cause, RequestError
-from stoker.serve.interface import Inference, Interface
+from stoker.serve.interface import Inference, Interface, SequenceStep
 from stoker.serve.models import Document, Model
 from stoker.serve.tensors import DATATYPE_OF, Array, Tensors, WireTensor, refuse_unsupported
 
@@ -116,7 +116,10 @@ def parse_request(interface: Interface, body: bytes, offset: int) -> HttpInferen
     for entry in _field(document, "outputs", list, "the request", []):
         name, options = _name_and_parameters(entry, "an output")
         binary_outputs[name] = _field(options, "binary_data", bool, f"output '{name}'", binary_by_default)
-    inference = interface.decode(inputs, binary_outputs, _field(parameters, "timeout", int, "the parameters", 0))
+    kind: type[Any] = str if isinstance(parameters.get("sequence_id"), str) else int
+    ends = (_field(parameters, key, bool, "the parameters", False) for key in ("sequence_start", "sequence_end"))
+    step = SequenceStep(_field(parameters, "sequence_id", kind, "the parameters", 0), *ends)
+    inference = interface.decode(inputs, binary_outputs, _field(parameters, "timeout", int, "the parameters", 0), step)
     in_binary = [name for name in inference.outputs if binary_outputs.get(name, binary_by_default)]
     return HttpInference(inference, _field(document, "id", str, "the request", ""), in_binary)
 

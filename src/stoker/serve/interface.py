@@ -12,6 +12,21 @@ from stoker.serve.rows import merges_rows, most_rows
 from stoker.serve.schemas import DATA_TYPES
 from stoker.serve.tensors import Signature, Tensors, WireTensor, decode_inputs
 
+_LONGEST_ID = 128
+
+
+@dataclass(frozen=True, slots=True)
+class SequenceStep:
+    """A request's place in a sequence. An `id` of 0 or "" stands for none."""
+
+    id: int | str = 0
+    is_first: bool = False
+    is_last: bool = False
+
+    def __post_init__(self) -> None:
+        if not (len(self.id) <= _LONGEST_ID if isinstance(self.id, str) else 0 <= self.id < 2**64):
+            raise RequestError(f"A sequence_id is an unsigned 64-bit integer, or at most {_LONGEST_ID} characters.")
+
 
 @dataclass(slots=True)
 class Inference:
@@ -21,6 +36,7 @@ class Inference:
     outputs: Sequence[str]
     timeout_microseconds: int
     """The client's own limit on the wait for a result; 0 for none."""
+    step: SequenceStep = SequenceStep()
 
 
 @dataclass(frozen=True)
@@ -33,14 +49,19 @@ class Interface:
 
     @classmethod
     def of(cls, engine: Engine, limits: Limits, config: Config | None) -> "Interface":
+        kept = engine.kept_names
         inputs, outputs = (
-            {info.name: Signature.of(info.name, info.dtype, info.shape) for info in side}
+            {info.name: Signature.of(info.name, info.dtype, info.shape) for info in side if info.name not in kept}
             for side in (engine.inputs, engine.outputs)
         )
         merged = limits.max_batch_size if limits.max_batch_size > 1 and merges_rows(engine) else 0
         if config is None:
             return cls(inputs, outputs, merged and min(merged, most_rows(engine)))
         settings, tensors = config.settings, {**outputs, **inputs}
+        if settings.HasField("sequence_batching") and not (config.state or engine.state):
+            raise config.error("'sequence_batching' is not supported without state. List it there, or pass --state")
+        if config.state and config.state != engine.state:
+            raise config.error(f"the state is {config.state}, but the engine was built with {engine.state or 'none'}")
         batch = settings.max_batch_size
         if batch and any(each.shape[:1] not in ((-1,), (1,)) for each in inputs.values()):
             raise config.error(f"max_batch_size is {batch}, but not every input has a free first axis. Set it to 0")
@@ -50,10 +71,20 @@ class Interface:
         if not settings.HasField("max_batch_size") and not spells_every_axis:
             batch = merged
         inputs |= {each.name: _narrowed(each, "input", inputs, bool(batch), config) for each in settings.input}
-        chosen = {each.name: _narrowed(each, "output", outputs, bool(batch), config) for each in settings.output}
+        chosen = {
+            each.name: _narrowed(each, "output", outputs, bool(batch), config)
+            for each in settings.output
+            if each.name not in kept
+        }
         return cls(inputs, chosen or outputs, batch and min(batch, most_rows(engine)), settings.max_batch_size > 0)
 
-    def decode(self, tensors: Iterable[WireTensor], outputs: Iterable[str], timeout_microseconds: int) -> Inference:
+    def decode(
+        self,
+        tensors: Iterable[WireTensor],
+        outputs: Iterable[str],
+        timeout_microseconds: int,
+        step: SequenceStep = SequenceStep(),
+    ) -> Inference:
         """A request that names no output asks for them all."""
         wanted = list(dict.fromkeys(outputs))
         for name in wanted:
@@ -65,7 +96,7 @@ class Interface:
                 raise RequestError(
                     f"Input '{name}' has a batch of {len(array)}; the model's max_batch_size is {self.max_batch_size}."
                 )
-        return Inference(inputs, wanted or list(self.outputs), timeout_microseconds)
+        return Inference(inputs, wanted or list(self.outputs), timeout_microseconds, step)
 
 
 def _narrowed(declared: Any, side: str, tensors: Mapping[str, Signature], has_batch: bool, config: Config) -> Signature:

@@ -25,9 +25,21 @@ class Limits:
     """Seconds from a request's arrival to its deadline."""
     workers: int = 1
     """Batches that run at once."""
+    max_sequences: int = 16
+    """Sequences that are open at once, for a model with state."""
+    sequence_timeout: float = 60.0
+    """Seconds without a request, after which a sequence gives way to new ones."""
 
     def __post_init__(self) -> None:
-        for name in ("max_batch_size", "max_queue", "max_request_bytes", "timeout", "workers"):
+        for name in (
+            "max_batch_size",
+            "max_queue",
+            "max_request_bytes",
+            "timeout",
+            "workers",
+            "max_sequences",
+            "sequence_timeout",
+        ):
             if not 0 < getattr(self, name) < math.inf:
                 raise OptionError(f"{name} is {getattr(self, name)}; give a number above 0.")
         if not 0 <= self.max_delay_ms < math.inf:

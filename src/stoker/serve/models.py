@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Iterable, Iterator, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from typing import Any
@@ -17,6 +17,7 @@ from stoker.serve.errors import Cause, RequestError, as_request_error
 from stoker.serve.interface import Inference, Interface
 from stoker.serve.limits import Limits
 from stoker.serve.metrics import Metrics
+from stoker.serve.sequences import Sequences
 from stoker.serve.tensors import Signature, Tensors
 
 Document = dict[str, Any]
@@ -26,7 +27,7 @@ Engines = Mapping[str, Mapping[int, Engine]]
 SERVER_METADATA: Document = {
     "name": "stoker",
     "version": __version__,
-    "extensions": ["binary_tensor_data", "model_configuration"],
+    "extensions": ["binary_tensor_data", "model_configuration", "sequence", "sequence(string_id)"],
 }
 NO_MODEL_CONTROL = "Requests cannot load or unload models. Restart the server with the models that it should serve."
 
@@ -46,6 +47,7 @@ class Model:
         self._metrics.pending.set_function(lambda: self._pending)
         merged = min(limits.max_batch_size, interface.max_batch_size or 1)
         self.batcher = Batcher(engine, replace(limits, max_batch_size=merged), self._metrics)
+        self.sequences = Sequences(engine, limits, self._metrics) if engine.state else None
 
     @asynccontextmanager
     async def admit(self) -> AsyncIterator[None]:
@@ -78,10 +80,20 @@ class Model:
         """Gives the outputs that an admitted request asks for, in its order."""
         if 0 < request.timeout_microseconds < self._limits.timeout * 1e6:
             with anyio.fail_after(request.timeout_microseconds / 1e6):
-                outputs = await self.batcher.run(request.inputs)
+                outputs = await self._run(request)
         else:
-            outputs = await self.batcher.run(request.inputs)
+            outputs = await self._run(request)
         return {name: outputs[name] for name in request.outputs}
+
+    def _run(self, request: Inference) -> Awaitable[Tensors]:
+        if self.sequences is None:
+            return self.batcher.run(request.inputs)
+        return self.sequences.run(request.inputs, request.step)
+
+    def close(self) -> None:
+        self.batcher.close()
+        if self.sequences is not None:
+            self.sequences.close()
 
     def metadata(self, versions: Iterable[str]) -> Document:
         def describe(tensors: Iterable[Signature]) -> list[Document]:
@@ -100,7 +112,9 @@ class Model:
                 for each in tensors
             ]
 
+        idle = {"max_sequence_idle_microseconds": min(round(self._limits.sequence_timeout * 1e6), 2**63)}
         return {
+            **({} if self.sequences is None else {"sequence_batching": idle}),
             "name": self.name,
             "platform": PLATFORM,
             "max_batch_size": self.interface.max_batch_size,
@@ -119,8 +133,9 @@ class Repository:
 
         def model(name: str, number: int) -> Model:
             engine = engines[name][number]
-            interface = Interface.of(engine, limits, (configs or {}).get(name))
-            return Model(name, str(number), engine, interface, limits, self.metrics)
+            config = (configs or {}).get(name)
+            own = config.narrow(limits) if config else limits
+            return Model(name, str(number), engine, Interface.of(engine, limits, config), own, self.metrics)
 
         self._models = {
             name: {str(number): model(name, number) for number in sorted(engines[name])} for name in engines
@@ -148,5 +163,5 @@ class Repository:
 
     def close(self) -> None:
         for model in self:
-            model.batcher.close()
+            model.close()
         self.decoders.close()

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 import stoker
+from stoker.errors import OptionError
 from stoker.runtime import Engine, InputError
 from stoker.serve.auth import Guard
 from stoker.serve.extras import importing_extra
@@ -36,6 +37,8 @@ def application(
     `options` go to `ray.serve.deployment`: `num_replicas`, `autoscaling_config`, `ray_actor_options` and the rest.
     """
     limits = limits or Limits()
+    if engine.state and (options.get("num_replicas", 1) != 1 or "autoscaling_config" in options):
+        raise OptionError("a sequence lives in one replica, so an engine with state cannot be served by several.")
     defaults: dict[str, Any] = {
         "name": name,
         # Ray's default of 5 would starve batches. Above the queue's size, it is the replica that refuses, with 429.

@@ -80,7 +80,9 @@ from .sequence_layers import (
     IAttentionBoundaryLayer,
     IAttentionInputLayer,
     IAttentionOutputLayer,
+    IKVCacheUpdateLayer,
     IRNNv2Layer,
+    IRotaryEmbeddingLayer,
 )
 from .tensor import ITensor
 from .timing import ITimingCache
@@ -124,6 +126,7 @@ __all__ = [
     "IIfConditionalInputLayer",
     "IIfConditionalOutputLayer",
     "IIteratorLayer",
+    "IKVCacheUpdateLayer",
     "ILRNLayer",
     "ILayer",
     "ILoop",
@@ -150,6 +153,7 @@ __all__ = [
     "IReduceLayer",
     "IResizeLayer",
     "IReverseSequenceLayer",
+    "IRotaryEmbeddingLayer",
     "IScaleLayer",
     "IScatterLayer",
     "ISelectLayer",

@@ -13,6 +13,7 @@ from stoker.runtime.tensorrt import (
     FillOperation,
     GatherMode,
     IPluginV3,
+    KVCacheMode,
     LayerType,
     MatrixOperation,
     PoolingType,
@@ -209,6 +210,17 @@ class LayerAdder:
     ) -> IAttention | None:
         entries = [self._add(LayerType.ATTENTION_INPUT, each) for each in (query, key, value)]
         return None if None in entries else IAttention(self._network, entries, norm_op, causal)
+
+    def add_rotary_embedding(
+        self, input: ITensor, cos_cache: ITensor, sin_cache: ITensor, interleaved: bool, rotary_embedding_dim: int
+    ) -> Any:
+        settings: dict[str, Any] = {"interleaved": interleaved, "rotary_embedding_dim": rotary_embedding_dim}
+        return self._add(LayerType.ROTARY_EMBEDDING, input, cos_cache, sin_cache, **settings)
+
+    def add_kv_cache_update(
+        self, cache: ITensor, update: ITensor, write_indices: ITensor, cache_mode: KVCacheMode
+    ) -> Any:
+        return self._add(LayerType.KV_CACHE_UPDATE, cache, update, write_indices, cache_mode=cache_mode)
 
     def add_scatter(self, data: ITensor, indices: ITensor, updates: ITensor, mode: ScatterMode) -> Any:
         return self._add(LayerType.SCATTER, data, indices, updates, mode=mode)

@@ -11,6 +11,7 @@ _TITLES = {
     LayerType.CONDITIONAL_OUTPUT: "Output",
     LayerType.ELEMENTWISE: "ElementWise",
     LayerType.FULLY_CONNECTED: "Fully Connected",
+    LayerType.KV_CACHE_UPDATE: "KVCacheUpdate",
     LayerType.LRN: "LRN",
     LayerType.MATRIX_MULTIPLY: "Matrix Multiply",
     LayerType.NMS: "NMS",

@@ -1,4 +1,4 @@
-"""`IRNNv2Layer` and `IAttention`, whose weights and optional inputs are set through members of their own."""
+"""`IRNNv2Layer` and a transformer's layers. Some set their weights and optional inputs through members of their own."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import Any
 from stoker.runtime.tensorrt import (
     AttentionNormalizationOp,
     DataType,
+    KVCacheMode,
     LayerType,
     RNNDirection,
     RNNGateType,
@@ -57,6 +58,17 @@ class IRNNv2Layer(ILayer, kind=LayerType.RNN_V2, most_inputs=4):
 
     def get_bias_for_gate(self, layer_index: int, gate: RNNGateType, is_w: bool) -> Any:
         return self._layer.settings["biases"].get((layer_index, gate, is_w), Weights()).numpy()
+
+
+class IRotaryEmbeddingLayer(ILayer, kind=LayerType.ROTARY_EMBEDDING, most_inputs=4):
+    __slots__ = ()
+    interleaved = Setting(False)
+    rotary_embedding_dim = Setting(0)
+
+
+class IKVCacheUpdateLayer(ILayer, kind=LayerType.KV_CACHE_UPDATE):
+    __slots__ = ()
+    cache_mode = Setting(KVCacheMode.LINEAR)
 
 
 class IAttentionBoundaryLayer(ILayer):

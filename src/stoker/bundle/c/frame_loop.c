@@ -5,6 +5,7 @@
  *
  * An input's file holds its raw elements; one without a file is zeros. --save writes the last frame's outputs as
  * FOLDER/0.bin, FOLDER/1.bin and so on. With --seed, random operators draw the same numbers in every frame.
+ * With an engine that has state, every frame is the first step of a sequence.
  */
 #define _POSIX_C_SOURCE 200809L
 #include <stdio.h>
@@ -63,6 +64,7 @@ static int prepare_input(stoker_context *context, int tensor, const stoker_tenso
     int64_t shape[STOKER_MAX_RANK];
     const char *text = option(arguments, "--shape", info->name), *path = option(arguments, "--input", info->name);
     int rank = text ? 0 : info->rank;
+    if (info->is_state) return 0;
     for (int axis = 0; axis < rank; axis++) shape[axis] = info->usual_shape[axis] < 0 ? 1 : info->usual_shape[axis];
     for (; text && *text && rank < STOKER_MAX_RANK; text += strcspn(text, "x"), text += *text == 'x')
         shape[rank++] = strtoll(text, NULL, 10);
@@ -77,11 +79,13 @@ static int prepare_input(stoker_context *context, int tensor, const stoker_tenso
 
 static int run_frame(const stoker_engine *engine, stoker_context *context, buffer *memory) {
     int tensor = 0, count = stoker_tensor_count(engine);
+    if (stoker_has_state(engine)) stoker_reset(context);
     /* A real program puts the next picture into its input's buffer here. */
     for (; tensor < count && stoker_tensor_at(engine, tensor)->is_input; tensor++)
-        if (stoker_write(context, tensor, memory[tensor].data, memory[tensor].bytes, NULL)) return report();
+        if (!stoker_tensor_at(engine, tensor)->is_state && stoker_write(context, tensor, memory[tensor].data, memory[tensor].bytes, NULL)) return report();
     if (stoker_enqueue(context, NULL)) return report();
     for (; tensor < count; tensor++) {
+        if (stoker_tensor_at(engine, tensor)->is_state) continue;
         if (fit(context, tensor, &memory[tensor])) return 1;
         if (stoker_read(context, tensor, memory[tensor].data, memory[tensor].bytes, NULL)) return report();
     }
@@ -92,6 +96,7 @@ static int show_output(stoker_context *context, int tensor, const stoker_tensor 
                        const char *folder, int number) {
     int64_t shape[STOKER_MAX_RANK];
     char path[4096];
+    if (info->is_state) return 0;
     printf("%s: %s [", info->name, info->type);
     for (int axis = 0, rank = stoker_get_shape(context, tensor, shape); axis < rank; axis++)
         printf("%s%lld", axis ? ", " : "", (long long)shape[axis]);
@@ -150,7 +155,7 @@ int main(int count, char **arguments) {
     if (!engine) return report();
     if (stoker_engine_warning(engine)) complain("warning: ", stoker_engine_warning(engine));
     int tensors = stoker_tensor_count(engine);
-    stoker_context *context = stoker_create_context(engine);
+    stoker_context *context = stoker_has_state(engine) ? stoker_create_sequence(engine, 0) : stoker_create_context(engine);
     buffer *memory = (buffer *)calloc((size_t)tensors + 1, sizeof(buffer));
     int status = !context                               ? report()
                  : !memory                              ? complain("out of memory", "")

@@ -70,11 +70,35 @@ static void read_profiles(stoker_engine *engine, cursor *table) {
         }
 }
 
+static int read_links(stoker_engine *engine, cursor table) {
+    int64_t count = next_count(&table, 64), inputs = engine->input_count, tensors = engine->tensor_count;
+    if (!(engine->links = (state_link *)zeroed((size_t)count, sizeof(state_link)))) return -1;
+    for (state_link *link = engine->links; engine->link_count < count; engine->link_count++, link++) {
+        link->input = (int)next_integer(&table), link->output = (int)next_integer(&table);
+        link->undo = (int)next_integer(&table), link->length = (int)next_integer(&table);
+        int64_t rank = (next_integer(&table), next_blob(&table), next_count(&table, 16));
+        int fits = link->input >= 0 && link->input < inputs && link->output >= inputs && link->output < tensors &&
+                   link->undo < tensors && rank == engine->tensors[link->input].info.rank &&
+                   rank == engine->tensors[link->output].info.rank;
+        for (int axis = 0; fits && axis < rank; axis++) {
+            int64_t source = link->starts[axis][0] = next_integer(&table), at = link->starts[axis][1] = next_integer(&table);
+            fits = at >= 0 && (source < 0 || (source < inputs && at < engine->tensors[source].info.rank));
+        }
+        if (!fits) return damaged(&engine->file, "its state does not fit its tensors");
+        engine->tensors[link->input].info.is_state = engine->tensors[link->output].info.is_state = 1;
+        if (link->undo >= 0) engine->tensors[link->undo].info.is_state = 1;
+    }
+    engine->capacity = next_integer(&table);
+    return 0;
+}
+
 /* The first release's directories end before these lists, which then read as empty. */
-static void read_metadata(stoker_engine *engine, cursor table) {
+static int read_later_lists(stoker_engine *engine, cursor table) {
     engine->metadata = table;
     for (int64_t strings = 2 * next_count(&table, 32); strings > 0; strings--) next_blob(&table);
     engine->labels = table;
+    for (int64_t strings = next_count(&table, 16); strings > 0; strings--) next_blob(&table);
+    return read_links(engine, table);
 }
 
 typedef struct {
@@ -223,7 +247,7 @@ static int load_engine(stoker_engine *engine, const char *path, stoker_device de
     if (read_tensors(engine, &table, 1) || read_tensors(engine, &table, 0)) return -1;
     read_profiles(engine, &table);
     if (choose_target(engine, &table, device, &code)) return -1;
-    read_metadata(engine, table);
+    if (read_later_lists(engine, table)) return -1;
     table = cursor_over(code);
     return load_code(engine, &table);
 }
@@ -270,6 +294,7 @@ void stoker_free_engine(stoker_engine *engine) {
     if (engine->code.image) munmap(engine->code.image, engine->code.size);
     free(engine->kernels);
     free(engine->modules);
+    free(engine->links);
     free(engine->tensors);
     free(engine->directory);
     free(engine);
@@ -331,8 +356,16 @@ static int64_t bytes_of(stoker_context *context, int tensor) {
     return bytes;
 }
 
-int stoker_set_shape(stoker_context *context, int tensor, const int64_t *shape, int rank) {
+/* The tensor, unless it is a sequence's own. */
+static const stoker_tensor *settable(stoker_context *context, int tensor) {
     const stoker_tensor *info = stoker_tensor_at(context->engine, tensor);
+    if (!info || !info->is_state || !context->capacity) return info;
+    fail("'%s' is state, which the sequence keeps by itself.", info->name);
+    return NULL;
+}
+
+int stoker_set_shape(stoker_context *context, int tensor, const int64_t *shape, int rank) {
+    const stoker_tensor *info = settable(context, tensor);
     if (!info) return -1;
     if (!info->is_input) return fail("'%s' is an output, whose shape follows from the inputs'.", info->name);
     if (rank != info->rank) return fail("input '%s' is given %d axes, and needs %d.", info->name, rank, info->rank);
@@ -378,9 +411,12 @@ static int check_input(stoker_context *context, int tensor, int needs_values) {
     return place_tensor(context, tensor, bytes);
 }
 
+static int settle_state(stoker_context *context);
+
 static int resolve_shapes(stoker_context *context) {
     const stoker_engine *engine = context->engine;
     if (context->is_resolved) return 0;
+    if (context->capacity && settle_state(context)) return -1;
     for (int tensor = 0; tensor < engine->input_count; tensor++)
         if (check_input(context, tensor, engine->tensors[tensor].flags & DECIDES_SHAPES)) return -1;
     if (check_profiles(context) || conclude(context, engine->shapes(words_of(context)))) return -1;
@@ -406,7 +442,7 @@ int64_t stoker_get_bytes(stoker_context *context, int tensor) {
 }
 
 int stoker_set_address(stoker_context *context, int tensor, void *address, size_t capacity) {
-    const stoker_tensor *info = stoker_tensor_at(context->engine, tensor);
+    const stoker_tensor *info = settable(context, tensor);
     if (!info) return -1;
     if ((uintptr_t)address % info->element_bytes)
         return fail("the address of '%s' must be a multiple of %d.", info->name, (int)info->element_bytes);
@@ -432,7 +468,7 @@ static int transfer(stoker_context *context, int tensor, void *host, int64_t byt
 
 /* The tensor's size, once it has a place and is known to fit `offered` bytes. */
 static int64_t prepare_transfer(stoker_context *context, int tensor, size_t offered, void *stream) {
-    int64_t bytes = stoker_get_bytes(context, tensor);
+    int64_t bytes = settable(context, tensor) ? stoker_get_bytes(context, tensor) : -1;
     if (bytes < 0) return -1;
     if ((uint64_t)bytes > offered)
         return fail("'%s' has %lld bytes, not %lld.", context->engine->tensors[tensor].info.name, (long long)bytes,
@@ -475,6 +511,7 @@ static int poison_outputs(stoker_context *context, void *stream) {
         const binding *bound = &context->bindings[tensor];
         blob element = context->engine->tensors[tensor].poison;
         int64_t bytes = bytes_of(context, tensor), room = bound->given ? bound->capacity : bound->own[1];
+        if (context->capacity && context->engine->tensors[tensor].info.is_state) continue;
         if (!context->has_started && bound->given && lies_in_an_input(context, bound->given, bytes)) continue;
         char *filled = bytes > 0 && bytes <= room ? (char *)malloc((size_t)bytes) : NULL;
         for (int64_t at = 0; filled && at < bytes; at += (int64_t)element.size)
@@ -511,10 +548,15 @@ static int launch(stoker_context *context, void *stream) {
     return conclude(context, engine->run(words_of(context)));
 }
 
+#include "stoker_sequence.h"
+
 int stoker_enqueue(stoker_context *context, void *stream) {
+    for (int64_t at = 0; !context->capacity && at < context->engine->link_count; at++)
+        if (context->engine->links[at].length >= 0 || context->engine->links[at].undo >= 0)
+            return fail("the engine keeps its KV cache itself, so it runs in a context from stoker_create_sequence.");
     if (__atomic_exchange_n(&context->is_busy, 1, __ATOMIC_ACQUIRE))
         return fail("the context is in use by another thread. Give each thread a context of its own.");
-    int result = launch(context, stream) ? poison_outputs(context, stream) : 0;
+    int result = (context->capacity ? step(context, stream) : launch(context, stream)) ? poison_outputs(context, stream) : 0;
     __atomic_store_n(&context->is_busy, 0, __ATOMIC_RELEASE);
     return result;
 }

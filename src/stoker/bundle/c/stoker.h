@@ -29,6 +29,7 @@ typedef struct {
     int64_t shape[STOKER_MAX_RANK];       /* -1 for a free axis. */
     int64_t usual_shape[STOKER_MAX_RANK]; /* An input's optimum in the first profile; -1 where it has none. */
     int in_place_input;                   /* The input whose address this output may be given, or -1. */
+    int is_state;                         /* A sequence sets and keeps it by itself. */
 } stoker_tensor;
 
 /* The reason for this thread's last failure. */
@@ -80,6 +81,15 @@ void stoker_seed(stoker_context *context, uint64_t seed);
  * or the integer furthest from zero. What the GPU finds later is reported by the next call that takes a stream. */
 int stoker_enqueue(stoker_context *context, void *stream);
 int stoker_synchronize(stoker_context *context, void *stream);
+
+/* For an engine that was built with state. A sequence is a context that keeps the tensors that are `is_state`, from
+ * empty caches and zeros on. They may grow to `capacity` positions; 0 takes the engine's. Free it as any context. */
+int stoker_has_state(const stoker_engine *engine);
+stoker_context *stoker_create_sequence(stoker_engine *engine, int64_t capacity);
+/* Runs, and waits. If it fails, the state is as it was. Read its outputs before setting the next step's shapes. */
+int stoker_step(stoker_context *sequence, void *stream);
+void stoker_reset(stoker_context *sequence);
+int64_t stoker_sequence_length(stoker_context *sequence); /* The positions in its KV cache. */
 
 #ifdef __cplusplus
 }

@@ -7,6 +7,7 @@ enum {
     STATUS_BYTES = 64,
     RUN_NUMBER_BITS = 40,
     UNKNOWN = -1,
+    UNDO_SHIFT = 32,
     ON_HOST = 1,
     DECIDES_SHAPES = 2,
     SIZED_AFTERWARDS = 4,
@@ -83,6 +84,12 @@ enum {
 enum {
     SPACE_DEVICE = 0,
     SPACE_HOST = 1
+};
+
+enum {
+    START_FIXED = -1,
+    START_CAPACITY = -2,
+    START_GROWING = -3
 };
 
 enum {

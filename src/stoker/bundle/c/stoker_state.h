@@ -8,6 +8,11 @@ typedef struct {
     int64_t flags, record;
 } tensor_entry;
 
+typedef struct {
+    int input, output, undo, length;
+    int64_t starts[STOKER_MAX_RANK][2];
+} state_link;
+
 struct stoker_engine {
     engine_file file;
     char *directory;
@@ -15,6 +20,8 @@ struct stoker_engine {
     tensor_entry *tensors;
     cursor profiles, metadata, labels, messages, picks;
     int64_t state_words, kernel_count, *kernels, *modules;
+    state_link *links;
+    int64_t link_count, capacity;
     library code;
     entry_point shapes, run, close;
     gpu opened, *device; /* `device` is NULL on a CPU. */
@@ -41,6 +48,8 @@ struct stoker_context {
     block *blocks;
     binding *bindings;
     int is_resolved, is_busy, has_started;
+    int64_t capacity; /* 0 unless it is a sequence. */
+    int has_stepped, has_result;
     int64_t host_status[STATUS_BYTES / 8];
 };
 
@@ -103,6 +112,13 @@ static int place_tensor(stoker_context *context, int64_t tensor, int64_t bytes) 
     if (!bound->given && (bytes > bound->own[1] || !bound->own[0])) {
         const gpu *device = context->engine->device;
         int64_t wanted = bytes + bound->own[1] / 4 + 16;
+        /* A mask grows with the cache. Its address must stay, for the CUDA graph to. */
+        int last = entry->info.rank - 1;
+        if (device && entry->info.is_input && !entry->info.is_state && bytes && last >= 0 && entry->info.shape[last] < 0) {
+            int64_t column = bytes / words_of(context)[entry->record + 2 + last];
+            if (context->capacity <= (1 << 22) / column && column * context->capacity > wanted)
+                wanted = column * context->capacity;
+        }
         if (enter(device) ||
             leave(device, resize(context, bound->own, wanted, entry->info.is_on_host ? SPACE_HOST : SPACE_DEVICE)))
             return -1;

@@ -17,6 +17,7 @@ from stoker.errors import OptionError
 from stoker.runtime import RunError
 from stoker.runtime.cuda import Gpu
 from stoker.runtime.host import address_of, array_at, byte_count, check_fits
+from stoker.runtime.tables import CACHE_FLAG
 from stoker.runtime.tensorrt.buffers import Block
 from stoker.runtime.tensorrt.dtypes import to_numpy_dtype
 from stoker.runtime.tensors import RawTensor
@@ -100,10 +101,10 @@ class Bindings(trt.IOutputAllocator):
                 continue
             if path is not None:
                 values = read_raw(path, name, dtype, shape)
-            elif dtype.kind == "b":
+            elif dtype.kind == "b" and name != CACHE_FLAG:
                 values = np.asarray(random.integers(0, 2, shape, dtype))
             else:
-                values = safe[name] if dtype.kind in "iu" else np.asarray(random.uniform(-1, 1, shape)).astype(dtype)
+                values = safe[name] if dtype.kind in "iub" else np.asarray(random.uniform(-1, 1, shape)).astype(dtype)
             self.context.set_tensor_address(name, self._allocate(name, values.nbytes))
             self.tensor(name).write(values)
 

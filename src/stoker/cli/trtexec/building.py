@@ -5,12 +5,16 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 import stoker.tensorrt as trt
 from stoker.cli.trtexec import files, log
 from stoker.cli.trtexec.arguments import BOUNDS, Options
 from stoker.cli.trtexec.values import Shape, check_names, lookup
 from stoker.errors import ModelError, OptionError
+from stoker.runtime import TensorInfo
 from stoker.runtime.engine_file import save_atomically
+from stoker.samples import with_whole_masks
 from stoker.tensorrt.shapes import inputs_of
 
 _FLAGS = {
@@ -116,13 +120,28 @@ def _profiles(
         for shapes in (for_run, *given.values()):
             check_names(shapes, (tensor.name for tensor in inputs), "input tensor")
         profile = builder.create_optimization_profile()
-        for tensor in inputs:
-            bounds = _bounds(tensor, given, for_run)
+        for tensor, bounds in zip(inputs, _all_bounds(inputs, given, for_run), strict=True):
             try:
                 (profile.set_shape_input if tensor.is_shape_tensor else profile.set_shape)(tensor.name, *bounds)
             except ValueError as error:
                 raise OptionError(str(error)) from None
         yield profile
+
+
+def _all_bounds(
+    inputs: Sequence[trt.ITensor], given: Mapping[str, Mapping[str, Shape]], for_run: Mapping[str, Shape]
+) -> list[list[Shape]]:
+    """trtexec gives 1 to an axis that has no shape. A decoder's mask gets the length that its cache needs instead."""
+    named = {x.name for x in inputs if any(lookup(shapes, x.name) is not None for shapes in (for_run, *given.values()))}
+    bounds = {tensor.name: _bounds(tensor, given, for_run) for tensor in inputs}
+    infos = [
+        TensorInfo(x.name, np.dtype(bool), (*(f"{x.name}{at}" if n < 0 else n for at, n in enumerate(x.shape)),))
+        for x in inputs
+    ]
+    corners = [with_whole_masks(infos, {name: each[at] for name, each in bounds.items()}, named) for at in range(3)]
+    for name in (name for name, each in bounds.items() if each[1] != corners[1][name]):
+        log.warning(f"To span the cache, {name} is {'x'.join(map(str, corners[1][name]))} instead.")
+    return [[corner[tensor.name] for corner in corners] for tensor in inputs]
 
 
 def _bounds(tensor: trt.ITensor, given: Mapping[str, Mapping[str, Shape]], for_run: Mapping[str, Shape]) -> list[Shape]:

@@ -212,6 +212,10 @@ class ICudaEngine(Reporter):
     def is_shape_inference_io(self, name: str) -> bool:
         return self._description.named(name).is_shape_input
 
+    def get_aliased_input_tensor(self, name: str) -> Optional[str]:
+        """The input whose memory this output may be given, as after `add_kv_cache_update`."""
+        return self._description.engine.in_place.get(name)
+
     def get_tensor_location(self, name: str) -> TensorLocation:
         return TensorLocation.HOST if self.is_shape_inference_io(name) else TensorLocation.DEVICE
 

@@ -272,6 +272,10 @@ class RNNGateType(Enumeration):
     HIDDEN = 6
 
 
+class KVCacheMode(Enumeration):
+    LINEAR = 0
+
+
 class AttentionNormalizationOp(Enumeration):
     NONE = 0
     SOFTMAX = 1

@@ -7,6 +7,7 @@ import numpy as np
 from stoker.runtime.tensorrt import (
     AttentionNormalizationOp,
     DataType,
+    KVCacheMode,
     LayerType,
     RNNDirection,
     RNNGateType,
@@ -114,6 +115,54 @@ def _gate(gates: Gates, key: tuple[int, RNNGateType, bool], count: int, is_optio
         side = f"{'input' if is_input else 'recurrent'} {'bias' if is_optional else 'weights'}"
         raise NetworkError(f"the {side} of {gate} in its layer {index} must be {count} values, not {values.size}")
     return values.ravel()
+
+
+@lowers(LayerType.ROTARY_EMBEDDING)
+def rotary_embedding(
+    emit: Emitter,
+    x: Operand,
+    cosines: Operand,
+    sines: Operand,
+    positions: Operand | None = None,
+    *,
+    interleaved: bool,
+    rotary_embedding_dim: int,
+) -> str:
+    size = x.shape[3] if x.rank == 4 else None
+    turned = rotary_embedding_dim or size or 0
+    if size is None or turned % 2 or not 0 < turned <= size:
+        raise NetworkError(
+            f"'{x}' must be [batch, heads, sequence, a fixed size], and {turned} an even part of that size"
+        )
+    if {(each.rank, each.shape[-1:]) for each in (cosines, sines)} != {(2 if positions else 3, (turned // 2,))}:
+        leading = "positions" if positions else "batch, sequence"
+        raise NetworkError(f"its cos_cache and sin_cache must each be [{leading}, {turned // 2}]")
+    # Each element takes its pair's angle. Those that are not turned are chosen again at the end.
+    place, half = np.arange(size), turned // 2
+    pair, side = np.divmod(place, 2) if interleaved else np.divmod(place, half)[::-1]
+    is_turned = place < turned
+    partner = np.where(is_turned, place + (1 - 2 * side) * (1 if interleaved else half), place)
+
+    def table(angles: Operand) -> str:
+        rows = emit.op("Gather", angles, positions) if positions else angles
+        spread = emit.op("Gather", emit.cast(rows, x.dtype), emit.constant(pair * is_turned), axis=2)
+        return emit.unsqueeze(spread, [1])
+
+    across = emit.op("Mul", emit.op("Gather", x, emit.constant(partner), axis=3), emit.constant(2 * side - 1, x.dtype))
+    y = emit.op("Add", emit.op("Mul", x, table(cosines)), emit.op("Mul", across, table(sines)))
+    return y if turned == size else emit.op("Where", emit.constant(is_turned, np.bool_), y, x)
+
+
+@lowers(LayerType.KV_CACHE_UPDATE)
+def kv_cache_update(emit: Emitter, cache: Operand, update: Operand, starts: Operand, *, cache_mode: KVCacheMode) -> str:
+    if (cache.rank, update.rank, starts.rank) != (4, 4, 1) or starts.dtype.kind != "i":
+        raise NetworkError(
+            "its cache and update must be [batch, heads, sequence, head size], and write_indices [batch]"
+        )
+    steps = emit.along(emit.count_to(emit.size(update, 2)), 2, 4)
+    places = emit.op("Add", emit.along(emit.cast(starts, np.int64), 0, 4), steps)
+    indices = emit.op("Expand", places, emit.op("Shape", update))
+    return emit.op("ScatterElements", cache, indices, emit.cast(update, cache.dtype), axis=2)
 
 
 @lowers(LayerType.ATTENTION_INPUT)

@@ -83,7 +83,7 @@ def usual_shapes(
         check_shape(tensors[name], tuple(shape))
         named.update(zip(tensors[name].shape, shape, strict=True))
     tuned = engine.header["usual_shapes"]
-    shapes = {
+    shapes: dict[str, Any] = {
         name: tuple(given[name] if name in given else map(named.get, tensor.shape, tuned[name]))
         for name, tensor in tensors.items()
     }

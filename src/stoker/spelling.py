@@ -4,6 +4,7 @@ import difflib
 from collections.abc import Collection
 
 CALIBRATION_METHODS = ("minmax", "entropy", "percentile")
+HUB_SCHEME = "hf://"
 DEVICES = ("auto", "cpu", "cuda")
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "int8", "fp8", "auto")
 WEIGHT_TYPES = ("int8", "int4")

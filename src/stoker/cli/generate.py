@@ -38,7 +38,7 @@ def generate(
 
     Example: stoker generate smollm2 --prompt "Why is the sky blue?"
     """
-    messages = [{"role": "system", "content": system}, {"role": "user", "content": prompt}]
+    messages = [{"role": "system", "content": system or ""}, {"role": "user", "content": prompt}]
     generation = stoker.generate(
         folder,
         prompt if system is None else messages,

@@ -19,10 +19,10 @@ from stoker.errors import ModelError
 from stoker.files.mistaken import what_folder_is, what_it_is
 from stoker.onnx.external import find_external_data
 from stoker.onnx.upgrading import upgraded
+from stoker.spelling import HUB_SCHEME
 
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto | onnx_ir.Model
 
-HUB_SCHEME = "hf://"
 REPEATED_OPSETS = "stoker.repeated_opsets"
 """The key, in a model's `meta`, of the domains that its file imported more than once."""
 LOCATIONS = "stoker.locations"

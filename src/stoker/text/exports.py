@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from stoker.errors import ModelError
-from stoker.onnx.reading import HUB_SCHEME, download
+from stoker.spelling import HUB_SCHEME
 
 _MODELS = ("model.onnx", "decoder_model_merged.onnx", "onnx/model.onnx", "onnx/decoder_model_merged.onnx")
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len")
@@ -39,6 +39,8 @@ class Export:
     def _fetch(self, place: str) -> Path | None:
         if not self._is_remote:
             return Path(place) if os.path.isfile(place) else None
+        from stoker.onnx.reading import download  # A local folder whose engine is cached needs no ONNX.
+
         try:
             return download(place)
         except ModelError as error:
@@ -88,7 +90,7 @@ class Export:
 
     def end_tokens(self) -> set[int]:
         given = (each["eos_token_id"] for each in self._configurations() if each.get("eos_token_id") is not None)
-        ids = next(given, [])
+        ids: Any = next(given, [])
         return {token for token in (ids if isinstance(ids, list) else [ids]) if isinstance(token, int)}
 
     def context_length(self) -> int | None:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -22,12 +24,13 @@ class Sampling:
     seed: int | None = None
 
     def __post_init__(self) -> None:
-        for name, kinds, is_valid, wanted in (
+        rules: list[tuple[str, Any, Callable[[float], bool], str]] = [
             ("temperature", int | float, lambda x: 0 <= x < math.inf, "a number from 0 up"),
             ("top_k", int, lambda x: x > 0, "a whole number from 1 up"),
             ("top_p", int | float, lambda x: 0 < x <= 1, "above 0, and at most 1"),
             ("seed", int, lambda x: x >= 0, "a whole number from 0 up"),
-        ):
+        ]
+        for name, kinds, is_valid, wanted in rules:
             if (given := getattr(self, name)) is not None and not (isinstance(given, kinds) and is_valid(given)):
                 raise OptionError(f"{name} (--{name.replace('_', '-')}) must be {wanted}, not {given!r}.")
 

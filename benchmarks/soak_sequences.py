@@ -62,12 +62,8 @@ def main():
             used.append(used_memory(arguments.device))
     # The first round warms up.
     (right, texts), (host, on_device) = np.sum(counts[THREADS:], 0), (np.array(used[1:]) - used[0]).T
-    print(
-        f"{arguments.device}: {right} of {each * THREADS * ROUNDS} steps right, in {texts} sequences on {THREADS} threads"
-    )
-    print(
-        f"MiB gained after each of {ROUNDS} rounds: host {np.round(host / MIB, 2)}, device {np.round(on_device / MIB, 2)}"
-    )
+    print(f"{right} of {each * THREADS * ROUNDS} steps right, in {texts} sequences on {THREADS} threads")
+    print(f"MiB gained by each round's end: host {np.round(host / MIB, 2)}, device {np.round(on_device / MIB, 2)}")
     sys.exit(not (right == each * THREADS * ROUNDS and host[-1] <= 2 * HOST_GROWTH_ALLOWED and on_device[-1] <= 0))
 
 

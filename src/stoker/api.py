@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import logging
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
     from stoker.quantize.samples import Samples
     from stoker.verification.report import Report
 
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000
 _log = logging.getLogger("stoker")
 
 
@@ -217,7 +220,8 @@ def build_with(model: Any, options: BuildOptions, also_read: Sequence[File] = ()
         cached = CachedBuild.of(model, options)
         file = cached.recall()
     if file is None:
-        file = _compiled(model, options, also_read, cached)
+        with _collecting_seldom():
+            file = _compiled(model, options, also_read, cached)
     else:
         file.sources = tuple(map(os.path.abspath, [*cached.files, *also_read]))
     try:
@@ -229,6 +233,19 @@ def build_with(model: Any, options: BuildOptions, also_read: Sequence[File] = ()
         return Engine(file, settings)
     finally:
         _log.debug("%s", options.stopwatch.table())
+
+
+@contextlib.contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """Nearly all that a build makes lives to its end, and looking through it for garbage took a tenth of the time."""
+    young, *older = gc.get_threshold()
+    if is_changed := 0 < young < _OBJECTS_BETWEEN_COLLECTIONS:
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS, *older)
+    try:
+        yield
+    finally:
+        if is_changed:
+            gc.set_threshold(young, *older)
 
 
 def _compiled(model: Any, options: BuildOptions, also_read: Sequence[File], cached: CachedBuild) -> EngineFile:

@@ -15,6 +15,7 @@ from typing import ClassVar, TypeAlias
 LARGEST = 2**48
 """No axis is longer than this."""
 
+_HUGE = 2**200
 _LONGEST_TEXT = 400
 _DEEPEST_INLINED = 8
 _INLINED = ("//", "%", "min", "max", "<", "==", "select")
@@ -104,7 +105,7 @@ Terms: TypeAlias = tuple[tuple[Monomial, int], ...]
 class Expr:
     """A sum of `coefficient * atom * ...` terms that is not a plain integer. The leading term comes first."""
 
-    __slots__ = ("_bounds", "_hash", "_symbols", "terms")
+    __slots__ = ("_atoms", "_axes", "_bounds", "_hash", "_symbols", "terms")
     divide: ClassVar[Callable[[Size, Size], tuple[Size, Size]]]
     """What `//` and `%` are sugar for. `sizes` supplies it."""
 
@@ -113,17 +114,31 @@ class Expr:
         self._hash = hash(terms)
         self._bounds: tuple[float, float] | None = None
         self._symbols: frozenset[Symbol] | None = None
+        self._axes: frozenset[Symbol] | None = None
+        self._atoms: tuple[Atom, ...] | None = None
 
     @property
     def atom(self) -> Atom | None:
         """The atom that this equals, if it is just one."""
-        (monomial, coefficient), *others = self.terms
-        return monomial[0] if not others and coefficient == 1 and len(monomial) == 1 else None
+        monomial, coefficient = self.terms[0]
+        return monomial[0] if len(self.terms) == 1 and coefficient == 1 and len(monomial) == 1 else None
+
+    @property
+    def atoms(self) -> tuple[Atom, ...]:
+        if self._atoms is None:
+            self._atoms = tuple({atom: None for monomial, _ in self.terms for atom in monomial})
+        return self._atoms
+
+    @property
+    def axes(self) -> frozenset[Symbol]:
+        if self._axes is None:
+            self._axes = _union([atom.axes for atom in self.atoms])
+        return self._axes
 
     @property
     def symbols(self) -> frozenset[Symbol]:
         if self._symbols is None:
-            self._symbols = _union([atom.symbols for monomial, _ in self.terms for atom in monomial])
+            self._symbols = _union([atom.symbols for atom in self.atoms])
         return self._symbols
 
     def __hash__(self) -> int:
@@ -136,36 +151,44 @@ class Expr:
         raise TypeError(f"{self} is known only at run time")
 
     def __add__(self, other: Size) -> Size:
-        if not isinstance(other, int | Expr):
+        if isinstance(other, Expr):
+            return from_terms(self.terms + other.terms)
+        if not isinstance(other, int):
             return NotImplemented
-        return self if other == 0 else from_terms(self.terms + terms_of(other))
+        if other == 0:
+            return self
+        atoms, last = self.terms[-1]
+        varying, constant = (self.terms, int(other)) if atoms else (self.terms[:-1], last + other)
+        return Expr((*varying, ((), constant)) if constant else varying)
 
     def __mul__(self, other: Size) -> Size:
-        if not isinstance(other, int | Expr):
+        if isinstance(other, Expr):
+            return from_terms([(_times(m, n), a * b) for m, a in self.terms for n, b in other.terms])
+        if not isinstance(other, int):
             return NotImplemented
         if other == 1:
             return self
-        return from_terms((_times(m, n), a * b) for m, a in self.terms for n, b in terms_of(other))
+        return Expr(tuple([(monomial, factor * other) for monomial, factor in self.terms])) if other else 0
 
     __radd__, __rmul__ = __add__, __mul__
 
     def __neg__(self) -> Size:
-        return Expr(tuple((monomial, -coefficient) for monomial, coefficient in self.terms))
+        return self * -1
 
     def __sub__(self, other: Size) -> Size:
-        return self + -other if isinstance(other, int | Expr) else NotImplemented
+        return self + -other if isinstance(other, _SIZES) else NotImplemented
 
     def __rsub__(self, other: int) -> Size:
         return -self + other
 
     def __floordiv__(self, other: Size) -> Size:
-        return Expr.divide(self, other)[0] if isinstance(other, int | Expr) else NotImplemented
+        return Expr.divide(self, other)[0] if isinstance(other, _SIZES) else NotImplemented
 
     def __rfloordiv__(self, other: int) -> Size:
         return Expr.divide(other, self)[0]
 
     def __mod__(self, other: Size) -> Size:
-        return Expr.divide(self, other)[1] if isinstance(other, int | Expr) else NotImplemented
+        return Expr.divide(self, other)[1] if isinstance(other, _SIZES) else NotImplemented
 
     def __rmod__(self, other: int) -> Size:
         return Expr.divide(other, self)[1]
@@ -181,6 +204,9 @@ class Expr:
 
 
 Size: TypeAlias = int | Expr
+_SIZES = int, Expr
+_NONE: frozenset[Symbol] = frozenset()
+_serial_of = operator.attrgetter("serial")
 
 
 def _times(left: Monomial, right: Monomial) -> Monomial:
@@ -188,11 +214,12 @@ def _times(left: Monomial, right: Monomial) -> Monomial:
         return left or right
     # An atom that is 0 or 1 equals its own square.
     fresh = tuple(atom for atom in right if not (atom.low >= 0 and atom.high <= 1 and atom in left))
-    return tuple(sorted(left + fresh, key=lambda atom: -atom.serial))
+    return tuple(sorted(left + fresh, key=_serial_of, reverse=True))
 
 
-def _rank(term: tuple[Monomial, int]) -> tuple[int, list[int]]:
-    return len(term[0]), [atom.serial for atom in term[0]]
+def _rank(term: tuple[Monomial, int]) -> tuple[int, ...]:
+    atoms = term[0]
+    return (1, atoms[0].serial) if len(atoms) == 1 else (len(atoms), *map(_serial_of, atoms))
 
 
 def terms_of(size: Size) -> Terms:
@@ -215,9 +242,9 @@ def from_terms(terms: Iterable[tuple[Monomial, int]]) -> Size:
 
 def _union(sets: list[frozenset[Symbol]]) -> frozenset[Symbol]:
     """The largest set itself where it holds the others, since copies of it would fill the memory."""
-    if len(sets) == 1:
-        return sets[0]
-    largest = max(sets, key=len, default=frozenset())
+    if len(sets) <= 1:
+        return sets[0] if sets else _NONE
+    largest = max(sets, key=len)
     others = [each for each in sets if each is not largest and not each <= largest]
     return largest.union(*others) if others else largest
 
@@ -228,15 +255,16 @@ def symbols_of(sizes: Iterable[Size]) -> frozenset[Symbol]:
 
 def atoms_in(sizes: Iterable[Size]) -> list[Atom]:
     """The factors of the terms, without looking inside them."""
-    return list({atom: None for size in sizes for monomial, _ in terms_of(size) for atom in monomial})
+    found = [size.atoms for size in sizes if isinstance(size, Expr)]
+    return list(found[0] if len(found) == 1 else dict.fromkeys(itertools.chain(*found)))
 
 
 def axes_of(sizes: Iterable[Size]) -> frozenset[Symbol]:
-    return frozenset().union(*(atom.axes for atom in atoms_in(sizes)))
+    return _union([size.axes for size in sizes if isinstance(size, Expr)])
 
 
 def operations_in(size: Size) -> list[Operation]:
-    return [atom for atom in atoms_in([size]) if isinstance(atom, Operation)]
+    return [atom for atom in size.atoms if isinstance(atom, Operation)] if isinstance(size, Expr) else []
 
 
 def atoms_under(sizes: Iterable[Size], is_wanted: Callable[[Atom], bool] = lambda _: True) -> list[Atom]:
@@ -249,7 +277,7 @@ def atoms_under(sizes: Iterable[Size], is_wanted: Callable[[Atom], bool] = lambd
             seen[atom] = is_wanted(atom)
             if seen[atom] and isinstance(atom, Operation):
                 waiting += atoms_in(atom.operands)
-    return sorted((atom for atom, wanted in seen.items() if wanted), key=operator.attrgetter("serial"))
+    return sorted([atom for atom, wanted in seen.items() if wanted], key=_serial_of)
 
 
 def bounds(size: Size) -> tuple[float, float]:
@@ -266,8 +294,8 @@ def bounds(size: Size) -> tuple[float, float]:
                 corners = [a * b if a and b else 0 for a in (low, high) for b in (atom.low, atom.high)]
                 low, high = min(corners), max(corners)
             # Huge bounds become infinite, so that they still convert to floats.
-            least += min(low, 2**200) if low > -(2**200) else -math.inf
-            greatest += max(high, -(2**200)) if high < 2**200 else math.inf
+            least += min(low, _HUGE) if low > -_HUGE else -math.inf
+            greatest += max(high, -_HUGE) if high < _HUGE else math.inf
         size._bounds = least, greatest
     return size._bounds
 
@@ -275,8 +303,13 @@ def bounds(size: Size) -> tuple[float, float]:
 def replace_atoms(size: Size, replacements: Mapping[Atom, Size]) -> Size:
     """Replace atoms where they are factors of a term, without looking inside other atoms."""
     terms: list[tuple[Monomial, int]] = []
+    replaced = replacements.keys()
     for monomial, coefficient in terms_of(size):
-        product = from_terms([(tuple(atom for atom in monomial if atom not in replacements), coefficient)])
+        if replaced.isdisjoint(monomial):
+            terms.append((monomial, coefficient))
+            continue
+        kept = tuple([atom for atom in monomial if atom not in replacements])
+        product: Size = Expr(((kept, coefficient),)) if kept else coefficient
         for atom in monomial:
             if atom in replacements:
                 product = product * replacements[atom]

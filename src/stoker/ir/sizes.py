@@ -75,6 +75,8 @@ def grouped(size: Size, most_terms: int = MOST_TERMS) -> Size:
 def product(sizes: Iterable[Size]) -> Size:
     factors = list(sizes)
     counts = [len(factor.terms) for factor in factors if isinstance(factor, Expr)]
+    if not counts:
+        return math.prod(factors)  # type: ignore[arg-type]
     if (count := math.prod(counts)) > MOST_TERMS:
         factors = list(map(_group if count > _MOST_PRODUCT_TERMS else grouped, factors))
     return functools.reduce(operator.mul, factors, 1)
@@ -104,7 +106,8 @@ def static(sizes: Iterable[Size]) -> tuple[int, ...] | None:
 
 def at_most(left: Size, right: Size) -> bool:
     """Whether `left <= right` can be proved."""
-    return _never_negative(right - left, _PROOF_DEPTH)
+    difference = right - left
+    return _never_negative(difference, _PROOF_DEPTH) if isinstance(difference, Expr) else difference >= 0
 
 
 def within(index: Size, extent: Size) -> bool:
@@ -382,10 +385,14 @@ def substitute(size: Size, values: Mapping[Symbol, Size]) -> Size:
 
 def evaluate(size: Size, values: Mapping[Symbol, int]) -> int:
     """Operations remember their values, so that each link of a long chain of sizes costs one step."""
-    if not symbols_of([size]) <= values.keys():
+    if not isinstance(size, Expr):
+        return size
+    if not size.symbols <= values.keys():
         result = substitute(size, values)
         assert isinstance(result, int), f"no value for {result}"
         return result
+    if all(isinstance(atom, Symbol) for atom in size.atoms):
+        return sum([factor * math.prod(map(values.__getitem__, atoms)) for atoms, factor in size.terms])  # type: ignore[arg-type]
     known: dict[Atom, int] = {}
     keys: dict[Atom, tuple[int, ...]] = {}
 

@@ -176,8 +176,8 @@ def symbols_behind(formulas: Iterable[Size]) -> frozenset[Symbol]:
 
 
 def lookups_in(formulas: Iterable[Size]) -> list[Lookup]:
-    found = (symbol for symbol in sizes.axes_of(formulas) if isinstance(symbol, Lookup))
-    return sorted(found, key=lambda lookup: lookup.serial)
+    found = [symbol for symbol in sizes.axes_of(formulas) if isinstance(symbol, Lookup)]
+    return sorted(found, key=lambda lookup: lookup.serial) if found else found
 
 
 def stride_along(offset: Size, axis: Symbol) -> Size | None:

@@ -31,10 +31,13 @@ class SizeRenderer:
 
     def __call__(self, size: Size, of: Type = I64) -> Value:
         """The value of `size`, modulo the range of the element type `of`."""
+        if isinstance(size, int):
+            return self._f.constant(size, of)
         scalars, vectors = self._f.constant(0, of), []
         for monomial, coefficient in terms_of(size):
             term = self._f.constant(coefficient, of)
-            for factor in sorted(map(self._atom, monomial), key=lambda value: value.type.lanes):
+            factors = list(map(self._atom, monomial))
+            for factor in sorted(factors, key=lambda value: value.type.lanes) if len(factors) > 1 else factors:
                 term = factor.cast(of) * term
             if term.type.lanes > 1:
                 vectors.append(term)
@@ -54,7 +57,7 @@ class SizeRenderer:
         return self(size, narrowest_type(size)) != 0
 
     def _atom(self, atom: Atom) -> Value:
-        if self._is_missing(atom):
+        if atom not in self._atoms and self._is_missing(atom):
             assert isinstance(atom, Symbol | Operation)
             for each in (
                 [*atoms_under(atom.operands, self._is_missing), atom] if isinstance(atom, Operation) else [atom]

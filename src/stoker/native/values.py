@@ -156,7 +156,10 @@ _LEFT_IDENTITIES = {"+": 0, "*": 1, "|": 0, "^": 0}
 
 
 def _apply(emitter: Emitter, symbol: str, first: Operand, second: Operand) -> Value:
-    left, right = emitter.alike(first, second)
+    if isinstance(first, Value) and (not isinstance(second, Value) or second.type is first.type):
+        left, right = first, emitter.value(second, first.type)
+    else:
+        left, right = emitter.alike(first, second)
     instruction = _INSTRUCTIONS[symbol][0 if left.type.is_float else 1 if left.type.is_signed else 2]
     assert instruction, f"{symbol} is not defined on {left.type}"
     result = BOOL.vector(left.type.lanes) if "cmp" in instruction else left.type
@@ -279,6 +282,8 @@ class Value:
     def cast(self, to: Type) -> Value:
         """Converts each lane as C would. A float beyond an integer type's range gives an undefined value."""
         source, to = self.type, to.vector(self.type.lanes)
+        if to is source and (self.known is None or source.is_integer):
+            return self
         if self.known is not None and source.is_integer:
             return self.emitter.constant(self.known != 0 if to.bits == 1 else self.known, to)
         if to.text == source.text:

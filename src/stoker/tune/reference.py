@@ -232,12 +232,16 @@ def _written(
     points = np.arange(count)
     if most is not None and count > most:
         points = np.append(np.random.default_rng(0).integers(0, count, most), [0, count - 1])
-    coordinates = np.unravel_index(points, extents) if axes else ()
+    if region.anchor is not None and (most is None or count <= most):
+        # An epilogue has no reduction, so the axes can broadcast, and offsets take little arithmetic.
+        points, coordinates = points.reshape(extents), np.indices(extents, sparse=True)
+    else:
+        coordinates = np.unravel_index(points, extents) if axes else ()
     coordinates = coordinates if sample is None else (sample[coordinates[0]], *coordinates[1:])
     interpreter = _Interpreter(contents, dict(zip(axes, coordinates, strict=True)), product)
     store = stores[-1]
     offsets, values, _ = np.broadcast_arrays(interpreter.size(store.offset), interpreter.scalar(store.value), points)
-    return offsets, values, stores
+    return offsets.reshape(-1), values.reshape(-1), stores
 
 
 def _attended(region: Region, scores: Scores, contents: Contents) -> tuple[Array, Array, Sequence[Store]]:

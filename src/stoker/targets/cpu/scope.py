@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from stoker.ir.dtypes import BFLOAT16, FLOAT32, INT8, UINT8
@@ -60,10 +59,14 @@ class Scope:
 
         The axis `along` counts up from its value across `lanes` lanes, of which only those in `mask` need be in range.
         """
-        inner = copy.copy(self)
+        inner = object.__new__(type(self))
+        vars(inner).update(vars(self))
         inner._axes = self._axes | {axis: self.f.value(value, I64) for axis, value in axes.items()}
         rebound = self._axes.keys() & axes.keys()
-        inner._known = {part: value for part, value in self._known.items() if part.symbols.isdisjoint(rebound)}
+        known = self._known
+        inner._known = (
+            {part: known[part] for part in known if part.symbols.isdisjoint(rebound)} if rebound else known.copy()
+        )
         if along is not None and lanes > 1:
             inner.along, inner.lanes, inner._mask = along, lanes, mask
         elif self.along in rebound:

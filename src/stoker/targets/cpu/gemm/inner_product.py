@@ -153,8 +153,12 @@ class _Pairing:
     tile: Tile
     columns: int
     depth: int
-    weights: _Weights
+    right: Panels
     setting: Setting
+
+    @functools.cached_property
+    def weights(self) -> _Weights:
+        return _balanced_weights(self.right, self.tile, self.depth, math.ceil(self.columns / self.tile.width))
 
     def prepare(self, scope: Scope, prepared: _Prepared, first: Value, start: Value, stop: Value) -> None:
         """Fills the slots from `start` to `stop`. Slot 0 is for row `first`, and the last row fills any left over."""
@@ -287,8 +291,7 @@ def _is_pairable(right: Panels, rows: Size, setting: Setting) -> bool:
 def paired_candidates(name: str, terms: Terms, right: Panels, tile: Tile, stage: Stage) -> Iterator[Candidate]:
     setting = stage.setting
     columns, depth = setting.hint(right.columns), setting.hint(right.depth)
-    weights = _balanced_weights(right, tile, depth, math.ceil(columns / tile.width))
-    pairing = _Pairing(terms, tile, columns, depth, weights, setting)
+    pairing = _Pairing(terms, tile, columns, depth, right, setting)
     rows = setting.hint(terms.rows)
     # Only some processors gain, so the estimate leaves it to a measurement to prefer this.
     penalty = _PENALTY_IN_SHARED_PIPES if setting.machine.adds_in_multipliers else 1.2

@@ -82,7 +82,11 @@ class Tile:
         shortest = math.ceil(_BUSY_SUMS / self.vectors)
         while heights[-1] > shortest:
             heights.append(max(heights[-1] * 2 // 3, shortest))
-        return heights
+        # With a free batch, rows come a picture at a time, so that few heights can occur.
+        step = sizes.known_multiple(rows)
+        totals = range(step, max(self.rows**2, step) + step * self.rows, step)
+        occurring = {height for total in totals for height in self.heights(total)}
+        return sorted({min(each for each in heights if each >= height) for height in occurring}, reverse=True)
 
     def cycles(self, rows: int, columns: int, words: int) -> float:
         count = math.ceil(rows / self.rows)

@@ -63,10 +63,10 @@ def _parameter_count(name, image):
     return sum(1 + 2 * _descriptor_rank(parameter) for parameter in _KERNELS[name].parameters)
 
 
-def _compile(kernels, gpu, files=(), cache=NO_CACHE, *, for_real):
+def _compile(kernels, gpu, files=(), cache=NO_CACHE, *, for_real, assembles=True):
     _KERNELS.update((kernel.symbol, kernel) for kernel in kernels)
     if for_real:
-        return compile_kernels(kernels, gpu, files, cache)
+        return compile_kernels(kernels, gpu, files, cache, assembles=assembles)
     return [Binary(Image(b"", f"// {kernel.symbol}"), 32 * kernel.warps, 0) for kernel in kernels]
 
 

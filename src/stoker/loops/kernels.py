@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeAlias
+from typing import Protocol, TypeAlias
 
 import numpy as np
 
@@ -171,6 +171,15 @@ class Bench(abc.ABC):
     def close(self) -> None: ...
 
 
+class Background(Protocol):
+    """Compiles kernels ahead of their use, in the order given. `Target.compile` waits for them."""
+
+    def start(self, kernels: Sequence[Kernel]) -> None: ...
+
+    def stop(self) -> None:
+        """Forgets those that have not been begun."""
+
+
 class Target(abc.ABC):
     """A processor to build for."""
 
@@ -184,6 +193,8 @@ class Target(abc.ABC):
     """How many of a region's candidates are timed at each optimization level."""
     estimate_error = math.inf
     """Up to the default level, a candidate that is estimated to be so many times slower than another is not tried."""
+    background: Background | None = None
+    """None where compiling would disturb the timings."""
     has_float8: bool = False
     room_beside: int = 0
     """Layers with up to so many results leave enough of the processor idle to run side by side."""
@@ -238,6 +249,10 @@ class Target(abc.ABC):
     def revised_cost(self, candidate: Candidate, launches: Sequence[Launch]) -> float:
         """The candidate's estimate, in the light of what compiling its launches has shown."""
         return candidate.cost
+
+    def compile_spare(self, kernels: Sequence[Kernel]) -> Compiled:
+        """As `compile`, for kernels whose `revised_cost` nobody will ask for."""
+        return self.compile(kernels)
 
     @abc.abstractmethod
     def listings(self, stems: Mapping[Kernel, Path]) -> Mapping[Kernel, Mapping[str, str]]:

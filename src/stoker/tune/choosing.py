@@ -6,7 +6,8 @@ import functools
 import logging
 import math
 import statistics
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from stoker.ir import sizes
@@ -31,6 +32,9 @@ _LEAST_TIMED_OPERATIONS = 1 << 18
 _LEAST_OPERATIONS_FOR_OTHER_SIZES = 1 << 24
 _TOO_HUNGRY = "it needs more workspace than the limit"
 _RUNNERS_UP = 2
+_SHARE_WITH_RUNNERS_UP, _SHARE_FOR_ALL_RUNNERS_UP = 0.5, 0.2
+_WORTH_ANOTHER_KERNEL = 1.08
+"""At sizes that cannot be timed, a smaller gain lies within the estimates' error."""
 _USUAL_LEVEL = 3
 _MOST_REVISIONS = 8
 _WORTH_REVISING = 1.05
@@ -80,11 +84,16 @@ class Chooser:
         regions = [step for step in walk_steps(self.program.steps) if isinstance(step, Region)]
         for region in regions:
             _log.debug("fused into one layer: %s", region.name)
-        self.settle("Tuning layers", [self._enter((region,), 0) for region in regions])
+        self.settle("Tuning layers", (self._enter((region,), 0) for region in regions), self._last_resorts())
         others = [(region, point) for region in regions for point in self._other_points(region)]
-        self.settle("Tuning other sizes", [self._enter((region,), point) for region, point in others])
+        self.settle("Tuning other sizes", (self._enter((region,), point) for region, point in others))
         runs = [run for run in survey.private_runs(self.program.steps) if len(self.offered(run, 0)) > 1]
-        self.settle("Tuning fused layers", [self._enter(run, 0) for run in runs])
+        wholes = {run[start : start + 2]: run for run in runs if len(run) > 2 for start in (0, 1)}
+        parts = [run for run in runs if run in wholes and self._names(run) == self._names(wholes[run])]
+        self.settle("Tuning fused layers", (self._enter(run, 0) for run in runs if run not in parts))
+        # Where a tactic has won three regions, it need not be tried on two of them.
+        runs = [run for run in runs if run not in parts or self.winner(wholes[run], 0).name == SEPARATE]
+        self.settle("Tuning fused layers", [self._enter(run, 0) for run in runs if run in parts])
         joined = self._best_runs(runs)
         if self.tuning.selector is not None:
             self.tuning.selector.report(
@@ -122,6 +131,9 @@ class Chooser:
                     _log.debug("%s: skipped %s: %s", run[0].name, candidate.name, _TOO_HUNGRY)
             self.offers[run, point] = {candidate.name: candidate for candidate in [*allowed, *resort]}
         return self.offers[run, point]
+
+    def _names(self, run: Run) -> list[str]:
+        return list(self.offered(run, 0))
 
     def _separately(self, run: Run) -> Candidate:
         winners = [self.winner((region,), 0) for region in run]
@@ -186,7 +198,11 @@ class Chooser:
         return self.tasks[key]
 
     def _keep_those_sharing_weights(self, task: TuningTask) -> None:
-        usual_weights = weights_of(self.winner(tuple(task.regions), 0).launches())
+        winner = self.winner(tuple(task.regions), 0)
+        usual = next((each for each in task.candidates if each.name == winner.name), None)
+        if usual and not task.is_timed and usual.cost <= _WORTH_ANOTHER_KERNEL * task.candidates[0].cost:
+            task.candidates.sort(key=lambda candidate: candidate is not usual)
+        usual_weights = weights_of(winner.launches())
         most = self.target.candidates_at_level[max(self.tuning.level - 1, 0)] if task.is_timed else 1
         for candidate in list(task.candidates):
             if task.candidates.index(candidate) >= most + sum(each.needs_check for each in task.candidates):
@@ -218,23 +234,24 @@ class Chooser:
                 bench.close()
         return self.can_time
 
-    def settle(self, phase: str, entered: Iterable[TuningTask | None]) -> None:
-        tasks = list({id(task): task for task in entered if task is not None}.values())
-        for task in tasks:
-            task.is_timed = task.is_timed and len(task.candidates + task.reserves) > 1
-        keys = {id(task): task.cache_key(self.target) for task in tasks if task.is_timed}
-        for task in tasks:
-            known = self.tuning.cache.entries.get(keys[id(task)]) if task.is_timed else None
-            if known is not None and any(candidate.name == known.tactic for candidate in task.candidates):
-                task.candidates.sort(key=lambda candidate: candidate.name != known.tactic)
-                task.seconds = known.seconds
-                _log.debug("%s: %s is in the timing cache", task.name, known.tactic)
-            task.is_timed = task.is_timed and task.seconds is None
-        self._drop_those_that_do_not_compile(tasks)
+    def settle(self, phase: str, entered: Iterable[TuningTask | None], later: Iterable[Candidate] = ()) -> None:
+        """Where the target compiles in the background, tasks are timed meanwhile. `later` ones come last."""
+        ahead, keys, distinct = self.target.background, dict[int, str](), dict[int, TuningTask]()
+        for task in entered:
+            if task is not None and id(task) not in distinct:
+                distinct[id(task)], keys[id(task)] = task, self._recall(task)
+                if ahead is not None:
+                    ahead.start([at.kernel for each in task.wanted for at in task.launches(each)])
+        tasks = list(distinct.values())
+        if ahead is None or not self.can_time:
+            self._drop_those_that_do_not_compile(tasks)
+        else:
+            ahead.start([launch.kernel for candidate in later for launch in candidate.launches()])
         if self.can_time is False:
             self._revise_estimates(tasks)
             self._keep_runners_up([task for task in tasks if task.hints is self.program.hints])
         for task in self.tuning.progress.track(phase, [task for task in tasks if task.is_timed]):
+            self._drop_those_that_do_not_compile([task])
             with self.tuning.stopwatch.stage("Checking and timing"):
                 task.run(self.target)
                 if task.reserves and not task.candidates:
@@ -243,6 +260,26 @@ class Chooser:
                     task.run(self.target)
             if task.seconds is not None:
                 self.tuning.cache.entries[keys[id(task)]] = Timing(task.candidates[0].name, task.seconds)
+        self._drop_those_that_do_not_compile([task for task in tasks if not task.is_timed])
+
+    def _recall(self, task: TuningTask) -> str:
+        """Looks a task up in the timing cache, if it is to be timed, and gives its key there."""
+        task.is_timed = task.is_timed and len(task.candidates + task.reserves) > 1
+        key = task.cache_key(self.target) if task.is_timed else ""
+        known = self.tuning.cache.entries.get(key) if task.is_timed else None
+        if known is not None and any(candidate.name == known.tactic for candidate in task.candidates):
+            task.candidates.sort(key=lambda candidate: candidate.name != known.tactic)
+            task.seconds = known.seconds
+            _log.debug("%s: %s is in the timing cache", task.name, known.tactic)
+        task.is_timed = task.is_timed and task.seconds is None
+        return key
+
+    def _last_resorts(self) -> Iterator[Candidate]:
+        """Those of the layers so far whose favourite has a guard."""
+        for task in self.tasks.values():
+            if task.candidates and not task.candidates[0].guard.always_holds:
+                offered = sorted(self.offered(tuple(task.regions), 0).values(), key=lambda each: each.cost)
+                yield from [each for each in offered if each.guard.always_holds][:1]
 
     def _revise_estimates(self, tasks: Sequence[TuningTask]) -> None:
         """Where nothing can be timed, the compiler is the only witness: of spills, and of how many blocks fit."""
@@ -255,23 +292,31 @@ class Chooser:
             tasks = [task for task, favourite in favourites if task.candidates[0].name not in task.revised]
             self._drop_those_that_do_not_compile(tasks)
 
-    def compiled(self, kernels: Sequence[Kernel]) -> Collection[Kernel]:
+    def compiled(self, kernels: Sequence[Kernel], *, are_spare: bool = False) -> Collection[Kernel]:
         with self.tuning.stopwatch.stage(COMPILING):
-            return self.target.compile(kernels).kernels
+            return (self.target.compile_spare if are_spare else self.target.compile)(kernels).kernels
 
     def _keep_runners_up(self, tasks: Sequence[TuningTask]) -> None:
-        large = [
-            c for c in tasks if size_hint(sizes.total(map(operations, c.regions)), c.hints) >= _LEAST_TIMED_OPERATIONS
-        ]
-        rivals = [(task, rival) for task in large for rival in task.rivals(_RUNNERS_UP)]
-        compiled = self.compiled([at.kernel for c, rival in rivals for at in c.launches(rival)])
+        """Each takes as long to compile as the favourite, so up to the usual level only the heaviest layers get any."""
+        uses = Counter(id(task) for (_, point), task in self.entered.items() if not point)
+        seconds = {id(task): uses[id(task)] * self._estimate(tuple(task.regions)) for task in tasks}
+        total = sum(self._estimate(run) for run, point in self.entered if len(run) == 1 and not point)
+        rivals, covered = [], 0.0
+        for task in sorted(tasks, key=lambda task: -seconds[id(task)]):
+            share = seconds[id(task)] / (total or math.inf)
+            is_lavish = self.tuning.level > _USUAL_LEVEL or share >= _SHARE_FOR_ALL_RUNNERS_UP
+            most = _RUNNERS_UP if is_lavish else int(covered < _SHARE_WITH_RUNNERS_UP)
+            if most and size_hint(sizes.total(map(operations, task.regions)), task.hints) >= _LEAST_TIMED_OPERATIONS:
+                rivals += [(task, rival) for rival in task.rivals(most)]
+            covered += share
+        compiled = self.compiled([at.kernel for c, rival in rivals for at in c.launches(rival)], are_spare=True)
         for task, rival in rivals:
             if all(launch.kernel in compiled for launch in task.launches(rival)):
                 task.runners_up.append(rival.name)
 
     def _drop_those_that_do_not_compile(self, tasks: Sequence[TuningTask]) -> None:
         """Compile all that will be timed, and the favourite of every other task, side by side."""
-        while wanted := [(c, each) for c in tasks for each in (c.candidates if c.is_timed else c.candidates[:1])]:
+        while wanted := [(c, each) for c in tasks for each in c.wanted]:
             kernels = {launch.kernel: None for task, each in wanted for launch in task.launches(each)}
             compiled = self.compiled(list(kernels))
             failed = [(c, each) for c, each in wanted if any(at.kernel not in compiled for at in c.launches(each))]
@@ -288,8 +333,10 @@ class Chooser:
 
     def seconds(self, run: Run) -> float:
         task = self.entered.get((run, 0))
-        seconds = task.seconds if task and task.seconds is not None else self.winner(run, 0).cost * self._slowness
-        return seconds if math.isfinite(seconds) else 0.0
+        return task.seconds if task and task.seconds is not None else self._estimate(run) * self._slowness
+
+    def _estimate(self, run: Run) -> float:
+        return cost if math.isfinite(cost := self.winner(run, 0).cost) else 0.0
 
     @functools.cached_property
     def _slowness(self) -> float:

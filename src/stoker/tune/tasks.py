@@ -84,6 +84,11 @@ class TuningTask:
     def name(self) -> str:
         return " + ".join(region.name for region in self.regions)
 
+    @property
+    def wanted(self) -> list[Candidate]:
+        """Those that must be compiled."""
+        return self.candidates if self.is_timed else self.candidates[:1]
+
     def cache_key(self, target: Target) -> str:
         """A hit skips the check, so the key holds the symbols too, which are digests of the kernels' sources."""
         offered = sorted((each.name, [at.kernel.symbol for at in self.launches(each)]) for each in self.candidates)

@@ -36,6 +36,14 @@ Hints = Mapping[Symbol, int]
 
 
 def tune(program: Program, target: Target, tuning: Tuning) -> Program:
+    try:
+        return _tune(program, target, tuning)
+    finally:
+        if target.background is not None:
+            target.background.stop()
+
+
+def _tune(program: Program, target: Target, tuning: Tuning) -> Program:
     chooser = Chooser(program, target, tuning)
     joined = chooser.run()
     alone = [step for step in walk_steps(program.steps) if isinstance(step, Region) and step not in joined]
@@ -46,7 +54,7 @@ def tune(program: Program, target: Target, tuning: Tuning) -> Program:
         # The last resorts are compiled side by side. It is rare that one does not fit, and the next has its turn.
         assembler = _Assembler(chooser, calls, cliffs, unfit)
         steps = assembler.with_layers(program.steps, joined)
-        if not (failed := set(assembler.untried).difference(chooser.compiled(assembler.untried))):
+        if not (failed := set(assembler.untried).difference(chooser.compiled(assembler.untried, are_spare=True))):
             return dataclasses.replace(program, steps=steps)
         unfit |= failed
 

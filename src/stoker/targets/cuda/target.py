@@ -30,6 +30,7 @@ from stoker.targets.cuda.poisoning import poison_launch
 from stoker.targets.cuda.recurrence.search import recurrence_candidates
 from stoker.targets.cuda.sequences import sequence_candidates
 from stoker.targets.cuda.setting import Setting
+from stoker.targets.cuda.toolchain.background import BackgroundCompiler
 from stoker.targets.cuda.toolchain.compile import Binary, compile_kernels, toolchain_digest
 from stoker.targets.cuda.toolchain.ptx import SCRATCH_POINTERS
 
@@ -59,6 +60,9 @@ class CudaTarget(Target):
         )
         self._binaries: dict[Kernel, Binary | None] = {}
         self._last_resorts: set[Kernel] = set()
+        self.background: BackgroundCompiler = BackgroundCompiler(
+            lambda kernel: compile_kernels([kernel], model, (), self._cache)[0], self._binaries
+        )
 
     def roofline(self, dtype: DType) -> tuple[float, float]:
         gpu = self.model
@@ -111,6 +115,7 @@ class CudaTarget(Target):
 
     def compile(self, kernels: Sequence[Kernel]) -> Compiled:
         wanted = [kernel for kernel in dict.fromkeys(kernels) if isinstance(kernel, GpuKernel)]
+        self._binaries.update(self.background.results(wanted))
         if new := [kernel for kernel in wanted if kernel not in self._binaries]:
             self._binaries.update(zip(new, compile_kernels(new, self.model, (), self._cache), strict=True))
         if any(kernel in self._last_resorts and not self._binaries[kernel] for kernel in wanted):
@@ -134,6 +139,16 @@ class CudaTarget(Target):
         if LIBRARY in kernels:
             codes[LIBRARY] = KernelCode(0, abi.LIBRARY)
         return Compiled(tuple(binary.image for _, binary in usable), codes)
+
+    def compile_spare(self, kernels: Sequence[Kernel]) -> Compiled:
+        self._binaries.update(self.background.results(kernels))
+        if self.model.ptx_version is not None:
+            new = [
+                each for each in dict.fromkeys(kernels) if isinstance(each, GpuKernel) and each not in self._binaries
+            ]
+            binaries = compile_kernels(new, self.model, (), self._cache, assembles=False) if new else []
+            self._binaries.update(zip(new, binaries, strict=True))
+        return self.compile(kernels)
 
     def revised_cost(self, candidate: Candidate, launches: Sequence[Launch]) -> float:
         binaries = [binary for launch in launches if (binary := self._binaries.get(launch.kernel))]

@@ -116,7 +116,7 @@ def resident_blocks(work: Work, tile: Tile, gpu: GpuModel) -> int:
 
 
 class Costs(NamedTuple):
-    """In cycles of one multiprocessor, fitted to timings of several hundred tiles on an H100."""
+    """In cycles of one multiprocessor, fitted to several hundred tiles on an H100. See benchmarks/fit_costs.py."""
 
     # For each cycle that the tensor cores would take at their best.
     wgmma: float = 0.81

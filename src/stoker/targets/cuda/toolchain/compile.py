@@ -28,7 +28,7 @@ _log = logging.getLogger("stoker")
 _PACKAGE = Path(__file__).parents[1]
 _OLDEST_TRITON = 3, 6
 _NEEDS_TRITON = {110: (3, 7)}
-_MOST_WORKERS = 32
+MOST_WORKERS = 32
 _workers = Workers(Path(__file__).with_name("worker.py"))
 _PTX_FOR_LLVM = 65
 """The first version with all of Turing's tensor-core instructions."""
@@ -73,16 +73,28 @@ def toolchain_digest() -> str:
 
 
 def compile_kernels(
-    kernels: Sequence[GpuKernel], gpu: GpuModel, files: Sequence[str] = (), cache: Cache = NO_CACHE
+    kernels: Sequence[GpuKernel],
+    gpu: GpuModel,
+    files: Sequence[str] = (),
+    cache: Cache = NO_CACHE,
+    *,
+    assembles: bool = True,
 ) -> list[Binary | None]:
     """The code of each kernel, or None for one that the GPU cannot hold or Triton cannot compile.
 
     Given the `files` that hold the kernels' sources, the code has line information.
+    Unless it `assembles`, it is PTX alone.
     """
     triton_version()
-    pool = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_WORKERS))
+    pool = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), MOST_WORKERS))
     try:
-        return list(pool.map(functools.partial(_compile, gpu=gpu, cache=cache), kernels, files or [""] * len(kernels)))
+        return list(
+            pool.map(
+                functools.partial(_compile, gpu=gpu, cache=cache, assembles=assembles),
+                kernels,
+                files or [""] * len(kernels),
+            )
+        )
     finally:
         pool.shutdown(cancel_futures=True)
 
@@ -112,13 +124,14 @@ def _triton_request(kernel: TritonKernel, gpu: GpuModel) -> dict[str, Any]:
     }
 
 
-def _compile(kernel: GpuKernel, file: str, gpu: GpuModel, cache: Cache) -> Binary | None:
+def _compile(kernel: GpuKernel, file: str, gpu: GpuModel, cache: Cache, assembles: bool) -> Binary | None:
     request = {
         "source": kernel.source,
         "file": file,
         "entry": ENTRY,
         "symbol": kernel.symbol,
         "sm": gpu.sm,
+        "assemble": assembles,
         "shared_bytes": gpu.shared_bytes_per_block,
         **(_llvm_request(kernel, gpu) if isinstance(kernel, LlvmKernel) else _triton_request(kernel, gpu)),
     }

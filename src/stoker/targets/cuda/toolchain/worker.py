@@ -46,8 +46,8 @@ def _compile(request: dict[str, Any]) -> dict[str, Any]:
     metadata = {"target": target, **vars(options), **request.get("llvm", {})}
     code = _llvm_ptx(request, options) if "llvm" in request else _triton_ptx(request, backend, options, metadata)
     with contextlib.redirect_stdout(io.StringIO()) as log:
-        fits = metadata["shared"] <= request["shared_bytes"]
-        cubin = backend.make_cubin(code, metadata, options, request["sm"]) if fits else b""
+        is_wanted = request["assemble"] and metadata["shared"] <= request["shared_bytes"]
+        cubin = backend.make_cubin(code, metadata, options, request["sm"]) if is_wanted else b""
     return {
         "ptx": code,
         "cubin": base64.b64encode(cubin).decode(),

@@ -206,7 +206,7 @@ class Suppress(Primitive):
 
     A box is its two low coordinates, then its two high ones. For each (G, C) this takes the best remaining score above
     `floor`, the first of equals, and drops the boxes whose intersection over union with it exceeds `overlap`.
-    The result is `int64[G, C, count]`: the positions taken, in order, then -1.
+    The result is `int64[G, C, count]`: the positions taken, in order, then -1. N is less than 2**32.
     """
 
     count: Size

@@ -5,7 +5,8 @@ from stoker.ir import dtypes
 from stoker.ir.evaluate import evaluate_primitive
 from stoker.ir.primitives import Sort, Suppress
 from stoker.loops.buffers import Buffer, whole
-from stoker.targets.cpu.sorting import sort_launch, suppress_launch
+from stoker.targets.cpu.nms import suppress_launch
+from stoker.targets.cpu.sorting import sort_launch
 from stoker.targets.cpu.target import CpuTarget
 from tests.support.native import HOST
 
@@ -29,11 +30,14 @@ def test_sort_is_stable_with_nan_greatest(dtype, count, descending):
     assert_matches(Sort(count, descending), lambda *at: sort_launch(HOST, *at, descending=descending), [x])
 
 
-@pytest.mark.parametrize(("boxes", "count", "floor"), [(0, 2, 0), (50, 10, 0.3), (50, 60, 2), (2500, 2500, 0.1)])
+@pytest.mark.parametrize(
+    ("boxes", "count", "floor"), [(0, 2, 0), (50, 10, 0.3), (50, 60, 2), (50, 50, -np.inf), (2500, 2500, 0.1)]
+)
 def test_suppress_takes_boxes_greedily(boxes, count, floor):
     random = np.random.default_rng(0)
     low = random.uniform(0, 20, (2, boxes, 2))
     corners = np.concatenate([low, low + random.integers(0, 9, low.shape)], axis=2)
     scores = random.integers(0, 200, (2, 3, boxes)) / 200
+    scores[:, :, 3:48:9] = [np.nan, -0.0, np.inf, -np.inf, -1][: boxes and 5]
     arrays = [np.array(each, np.float32) for each in (corners, scores, 0.2, floor)]
     assert_matches(Suppress(count), lambda *at: suppress_launch(HOST, *at), arrays)

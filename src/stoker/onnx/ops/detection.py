@@ -34,6 +34,7 @@ def _corners(boxes: Value, *, centred: bool) -> Value:
 
 
 def _suppress(corners: Value, scores: Value, slots: Size, overlap: Value | float, floor: Value | float) -> Value:
+    shaping.require(sizes.less(scores.shape[2], 1 << 32), "NMS takes fewer than 2**32 boxes, not {}", scores.shape[2])
     limits = (shaping.reshape(functions.as_value(limit, FLOAT32), ()) for limit in (overlap, floor))
     return emit(Suppress(slots), corners, scores, *limits)
 
@@ -74,7 +75,7 @@ def _filled(taken: Value) -> tuple[Value, Value]:
 
 
 @dataclass(frozen=True)
-class _Candidates:
+class Candidates:
     """Float32 `boxes[image, 1 or class, box, 4]` and `scores[image, class, box]`."""
 
     boxes: Value
@@ -88,12 +89,12 @@ class _Candidates:
         taken = _suppress(shaping.reshape(self.boxes, (groups, count, 4)), scores, slots, overlap, floor)
         return shaping.reshape(taken, (batch, classes, slots))
 
-    def pooled(self) -> _Candidates:
+    def pooled(self) -> Candidates:
         """With all classes as one. A box's position is `box * classes + class`."""
         batch, classes, count = self.scores.shape
         boxes = shaping.move_axis(shaping.expand(self.boxes, (batch, classes, count, 4)), 1, 2)
         scores = shaping.reshape(shaping.move_axis(self.scores, 1, 2), (batch, 1, count * classes))
-        return _Candidates(shaping.reshape(boxes, (batch, 1, count * classes, 4)), scores)
+        return Candidates(shaping.reshape(boxes, (batch, 1, count * classes, 4)), scores)
 
     def best(self, taken: Value, most: int) -> tuple[Value, Value, Value]:
         """The best `most` of the survivors in each image: whether there is one, its class and its position."""
@@ -119,11 +120,11 @@ class _Candidates:
             owner = shaping.indexed((classes, 1, 1), lambda at, *_: 0 if self.boxes.shape[1] == 1 else at)
             image, side = shaping.iota((batch, 1, 1, 1), 0), shaping.iota((4,), 0)
             boxes = shaping.gather(self.boxes, image, owner, shaping.unsqueeze(order, 3), side)
-            leaders = _Candidates(boxes, shaping.take_along(self.scores, order, 2))
+            leaders = Candidates(boxes, shaping.take_along(self.scores, order, 2))
             found, labels, ranks = leaders.detections(0, most, overlap, floor, margin)
             return found, labels, shaping.gather(order, shaping.iota(found.shape, 0), labels, ranks)
         low, high = _halves(_corners(self.boxes, centred=False))
-        measured = _Candidates(shaping.concat([low, high + margin], -1), self.scores)
+        measured = Candidates(shaping.concat([low, high + margin], -1), self.scores)
         return self.best(measured.survivors(most, overlap, floor), most)
 
     def outputs(self, found: Value, classes: Value, positions: Value) -> tuple[Value, Value, Value]:
@@ -138,7 +139,7 @@ class _Candidates:
         )
 
 
-def _by_class(boxes: Value, scores: Value, background: int) -> _Candidates:
+def _by_class(boxes: Value, scores: Value, background: int) -> Candidates:
     """From `boxes[image, box, 4]` or `[image, box, 1 or class, 4]`, and `scores[image, box, class]`."""
     scores = shaping.squeeze(scores, 3) if scores.rank == 4 else scores
     batch, count, classes = scores.shape
@@ -146,7 +147,7 @@ def _by_class(boxes: Value, scores: Value, background: int) -> _Candidates:
     boxes = shaping.with_shape(boxes, (batch, count, 1 if boxes.shape[2] == 1 else classes, 4))
     if background >= 0:
         scores = functions.where(functions.equal(shaping.iota(scores.shape, 2), background), -math.inf, scores)
-    return _Candidates(*(shaping.move_axis(functions.cast(x, FLOAT32), 2, 1) for x in (boxes, scores)))
+    return Candidates(*(shaping.move_axis(functions.cast(x, FLOAT32), 2, 1) for x in (boxes, scores)))
 
 
 def _just_below(threshold: float) -> float:
@@ -178,7 +179,7 @@ def efficient_nms(
 ) -> list[Value]:
     given = _by_class(boxes, functions.sigmoid(scores) if score_activation else scores, background_class)
     decoded = given.boxes if anchors is None else _from_anchors(given.boxes, anchors, centred=box_coding == 1)
-    candidates = _Candidates(_corners(decoded, centred=box_coding == 1), given.scores)
+    candidates = Candidates(_corners(decoded, centred=box_coding == 1), given.scores)
     rivals = candidates.pooled() if class_agnostic else candidates
     # Unlike ONNX's, this plugin's thresholds include their own value.
     taken = rivals.survivors(max_output_boxes, _just_below(iou_threshold), _just_below(score_threshold))

@@ -25,8 +25,9 @@ from stoker.targets.cpu import templates
 from stoker.targets.cpu.bench import CpuBench
 from stoker.targets.cpu.kernel import CpuKernel
 from stoker.targets.cpu.nests import render_nest
+from stoker.targets.cpu.nms import suppress_launch
 from stoker.targets.cpu.setting import CYCLE
-from stoker.targets.cpu.sorting import sort_launch, suppress_launch
+from stoker.targets.cpu.sorting import sort_launch
 
 _BYTES_PER_SECOND = 5e9
 _CHUNK_ELEMENTS, _SHORTEST_CHUNK = 4096, 32

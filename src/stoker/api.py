@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
     from stoker.compiler.build_cache import CachedBuild
     from stoker.compiler.options import BuildOptions, Metric, Shapes
+    from stoker.files.labels import Labels
     from stoker.files.overwriting import File
     from stoker.quantize.samples import Samples
     from stoker.verification.report import Report
@@ -59,6 +60,22 @@ def build(
     dump_kernels: str | os.PathLike[str] | None = None,
     cache: bool | str | os.PathLike[str] = True,
     refit: Engine | str | os.PathLike[str] | bytes | None = None,
+    frames: str | None = None,
+    mean: float | Sequence[float] | None = None,
+    std: float | Sequence[float] | None = None,
+    channel_order: str = "rgb",
+    letterbox: bool = False,
+    pixel_range: float | None = None,
+    pad_value: int = 114,
+    pad_at: str = "sides",
+    detect: bool = False,
+    score_threshold: float | None = None,
+    iou_threshold: float | None = None,
+    max_boxes: int | None = None,
+    class_agnostic: bool = False,
+    head: str | None = None,
+    box_format: str | None = None,
+    labels: Labels | None = None,
 ) -> Engine:
     """Build a tuned engine from an ONNX model.
 
@@ -98,8 +115,26 @@ def build(
         dump_kernels: A folder for each layer's generated source, and its PTX or assembly.
         cache: A folder in which to keep engines, kernels and timings, True for the usual one, or False for none.
         refit: An engine of the same model and options, but other weights. Its code is used, and nothing is compiled.
+        frames: "rgb", "bgr", "gray" or "nv12". The engine's input is then `frame`: bytes of that format and any size,
+            which it resizes, converts and normalises as the next seven options say.
+        mean: Subtracted from each channel, in the order in which the model gets them.
+        std: What each channel is then divided by.
+        channel_order: "rgb" or "bgr", as the model wants them.
+        letterbox: Keep the frame's proportions, and pad it.
+        pixel_range: The value of white. By default 1, or 255 if `mean` or `std` exceeds 1.
+        pad_value: The grey level of the padding.
+        pad_at: "sides" centres the picture, and "end" pads below it and to its right.
+        detect: Decode a detector's outputs and apply NMS. The outputs are `count`, `boxes`, `scores` and `classes`.
+        score_threshold: Keep boxes that score more. The default is 0.25.
+        iou_threshold: Drop a box that overlaps a better one of its class by more. The default is 0.45.
+        max_boxes: The length of the list. The default is 300.
+        class_agnostic: Let boxes of different classes suppress each other too.
+        head: "yolov5", "yolov8", "end-to-end", "detr", "rt-detr" or "ssd", if the build asks for it.
+        box_format: Likewise "xyxy", "cxcywh" or "yxyx", followed by "-normalized" unless the model gives pixels.
+        labels: The names of the classes, or a file of them. By default they come from the model's metadata.
     """
-    from stoker.compiler.options import BuildOptions, DlaRequest
+    from stoker.compiler.options import BuildOptions, DlaRequest, read_detection, read_fitting
+    from stoker.files.labels import read_labels
 
     if (layer_devices or dla_core is not None) and dla is None:
         raise OptionError('layers are placed only in a build for a DLA. Name the board with dla="jetson-orin" (--dla).')
@@ -129,8 +164,20 @@ def build(
         dump_kernels=dump_kernels,
         cache=cache,
         refit=refit,
+        frames=frames,
+        fitting=read_fitting(mean, std, channel_order, letterbox, pixel_range, pad_value, pad_at),
+        detect=read_detection(
+            detect,
+            head,
+            box_format,
+            score_threshold=score_threshold,
+            iou_threshold=iou_threshold,
+            max_boxes=max_boxes,
+            class_agnostic=bool(class_agnostic) or None,
+        ),
+        labels=() if labels is None else read_labels(labels),
     )
-    return build_with(model, options)
+    return build_with(model, options, [labels] if isinstance(labels, str | os.PathLike) else [])
 
 
 def verify(
@@ -158,6 +205,7 @@ def verify(
     from stoker.onnx.reading import model_files, read_model
     from stoker.onnx.writing import to_proto
     from stoker.verification.verifying import verify_engine
+    from stoker.vision.inputs import with_full_mask
 
     check_tolerance(tolerance)
     if inputs is None and not isinstance(options.get("calibration"), Iterator):
@@ -166,12 +214,13 @@ def verify(
         model_files(model),
         files_of_samples(inputs),
         files_of_samples(options.get("calibration")),
-        [engine] if isinstance(engine, str | os.PathLike) else [],
+        (path for path in (engine, options.get("labels")) if isinstance(path, str | os.PathLike)),
     )
     check_outputs([*files_written(options), *fault_files(save_fault)], read)
     if not isinstance(engine, Engine):
         engine = build(model, **options) if engine is None else load(engine, **options)
-    return verify_engine(to_proto(read_model(model)), engine, inputs, tolerance, save_fault)
+    source = with_full_mask(read_model(model)) if "frames" in engine.header else read_model(model)
+    return verify_engine(to_proto(source), engine, inputs, tolerance, save_fault)
 
 
 def register_operator(

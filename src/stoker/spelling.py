@@ -6,6 +6,10 @@ from collections.abc import Collection
 CALIBRATION_METHODS = ("minmax", "entropy", "percentile")
 HUB_SCHEME = "hf://"
 DEVICES = ("auto", "cpu", "cuda")
+FRAME_FORMATS = ("rgb", "bgr", "gray", "nv12")
+CHANNEL_ORDERS, PAD_PLACES = ("rgb", "bgr"), ("sides", "end")
+HEADS = ("yolov5", "yolov8", "end-to-end", "detr", "rt-detr", "ssd")
+BOX_FORMATS = tuple(order + unit for unit in ("", "-normalized") for order in ("xyxy", "cxcywh", "yxyx"))
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "int8", "fp8", "auto")
 WEIGHT_TYPES = ("int8", "int4")
 

@@ -15,6 +15,7 @@ import pytest
 from PIL import Image
 
 import stoker
+from tests.support.detectors import planted
 from tests.support.onnx_models import floats, parse
 
 ROOT = Path(__file__).parents[2]
@@ -42,7 +43,7 @@ def script_of(page):
 
 @pytest.fixture
 def users_folder(tmp_path):
-    """A small classifier with its engine, and some photographs."""
+    """A small classifier with its engine, a stand-in for DETR, and some photographs."""
     classifier = """(float[batch,3,224,224] image) => (float[batch,10] scores) {
         ["/stem/Conv"] a = Conv<strides=[8,8]>(image, stem)  ["/stem/Relu"] b = Relu(a)
         ["/body/Conv"] c = Conv<pads=[1,1,1,1]>(b, body)  ["/body/Relu"] d = Relu(c)
@@ -51,8 +52,10 @@ def users_folder(tmp_path):
     weights = {"stem": floats(16, 3, 8, 8) / 14, "body": floats(16, 16, 3, 3) / 12, "head": floats(16, 10) / 4}
     onnx.save(parse(classifier, opset=17, **weights), tmp_path / "model.onnx")
     stoker.build(tmp_path / "model.onnx", optimization_level=0).save(tmp_path / "model.engine")
+    head = {"logits": np.float32([[[4, 0, 0], [0, 0, 4]]]), "pred_boxes": np.full((1, 2, 4), 0.5, np.float32)}
+    onnx.save(planted(head, {"id2label": '{"0": "cup", "1": "spoon"}'}), tmp_path / "detr.onnx")
     (tmp_path / "photos").mkdir()
-    for seed, name in enumerate(["photo.jpg", *(f"photos/{number}.jpg" for number in range(8))]):
+    for seed, name in enumerate(["photo.jpg", "photos/coffee.jpg", *(f"photos/{number}.jpg" for number in range(7))]):
         blobs = np.random.default_rng(seed).integers(0, 256, (6, 8, 3), np.uint8)
         Image.fromarray(blobs).resize((320, 240)).save(tmp_path / name)
     return tmp_path

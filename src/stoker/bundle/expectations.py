@@ -6,7 +6,7 @@ from collections.abc import Container, Mapping, Sequence
 
 import numpy as np
 
-from stoker.ir.dtypes import FLOATS, Array
+from stoker.ir.dtypes import FLOATS, UINT8, Array
 from stoker.ir.evaluate import EvaluationError, evaluate
 from stoker.ir.graph import Model, Primitive, Value
 from stoker.ir.primitives import MatMul, ReadSizes, Sort, Suppress
@@ -91,15 +91,21 @@ def _is_count(output: Array, lengths: Container[int]) -> bool:
     return output.dtype.kind == "i" and output.size > 0 and output.shape[1:] in ((), (1,)) and output.sum() in lengths
 
 
-def _for_inputs(model: Model, directory: Directory, inputs: Mapping[str, Array], tolerance: float) -> Stored:
+def _for_inputs(engine: Engine, model: Model, inputs: Mapping[str, Array], tolerance: float) -> Stored:
     """Noise in the inputs shows what near ties decide: it changes those elements and entries abruptly."""
+    directory = engine.file.directory
     outputs, random = _outputs(model, directory, inputs), np.random.default_rng(0)
 
     def nudged(array: Array) -> Array:
+        if array.dtype == UINT8 and "frames" in engine.header and tolerance > _TOLERANCES["fp32"]:
+            # Bytes have no small change, so some pixels move by a whole level.
+            return array ^ (random.random(array.shape, np.float32) < 10 * tolerance)
         noise = 1 + tolerance / 10 * random.standard_normal(array.shape, np.float32)
         return np.asarray(array * noise).astype(array.dtype) if array.dtype in FLOATS else array
 
     detections, ranked = _outputs_after(model, Suppress), _outputs_after(model, Suppress, Sort, ReadSizes)
+    if "detect" in engine.header:
+        detections = set(outputs)
     lengths = {len(list_rows(x, x.shape)) for name, x in outputs.items() if name in detections and x.dtype in FLOATS}
     decides = bool(ranked) or any(value.dtype not in FLOATS for value in model.graph.outputs)
     probed = [
@@ -138,13 +144,13 @@ def _check_shapes(engine: Engine, inputs: Mapping[str, Array]) -> None:
 def expectations(
     engine: Engine, model: Model, inputs: Mapping[str, Array] | None, shapes: Mapping[str, Sequence[int]]
 ) -> Stored:
-    tolerance, directory, taken = _tolerance(engine, model), engine.file.directory, _stateless(engine, engine.inputs)
+    tolerance, taken = _tolerance(engine, model), _stateless(engine, engine.inputs)
     if inputs is not None:
         check_names(taken, inputs)
         arrays = {tensor.name: as_input(tensor, inputs[tensor.name]) for tensor in taken}
         _check_shapes(engine, arrays)
         try:
-            return _for_inputs(model, directory, arrays, tolerance)
+            return _for_inputs(engine, model, arrays, tolerance)
         except EvaluationError as error:
             raise RunError(f"the model does not take the given inputs: {error}") from None
     trials: list[Stored] = []
@@ -154,7 +160,7 @@ def expectations(
         _check_shapes(engine, made_up)
         repeating = {name: np.resize(array.reshape(-1)[:_PERIOD], array.shape) for name, array in made_up.items()}
         try:
-            trials.append(_for_inputs(model, directory, repeating, tolerance))
+            trials.append(_for_inputs(engine, model, repeating, tolerance))
         except EvaluationError as error:
             advice = "Give the self-test real ones, with --input NAME=FILE."
             raise RunError(f"the model does not take made-up inputs: {error}\n  {advice}") from None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -48,11 +48,40 @@ def build_engine(model: str, **options: Any) -> stoker.Engine:
     return engine
 
 
+def _check_built_in(engine: stoker.Engine, options: Mapping[str, Any]) -> None:
+    """An engine's frames and boxes are fixed. Passing over other wishes would give results that were not asked for."""
+    detect = engine.header.get("detect", {})
+    built = {
+        **detect,
+        "frames": engine.header.get("frames", {}).get("format"),
+        "detect": bool(detect),
+        "head": detect.get("head", {}).get("name"),
+        "box_format": detect.get("head", {}).get("box_format"),
+    }
+    for name in (
+        "frames",
+        "detect",
+        "head",
+        "box_format",
+        "score_threshold",
+        "iou_threshold",
+        "max_boxes",
+        "class_agnostic",
+    ):
+        if options.get(name) is not None and options[name] is not False and options[name] != built.get(name):
+            own = f"with {built[name]}" if built.get(name) else "without it"
+            raise stoker.OptionError(
+                f"--{name.replace('_', '-')} is built into an engine, and this one was built {own}.\n"
+                "  Leave it out, or build the model again with it."
+            )
+
+
 def open_engine(source: str, *, device: str, threads: int | None, precision: str, **options: Any) -> stoker.Engine:
     """Load an engine, or build one from a model."""
     if not is_engine(source):
         return build_engine(source, device=device, threads=threads, precision=precision, **options)
     engine = stoker.load(source, device=device, threads=threads)
+    _check_built_in(engine, options)
     for notice in engine.header.get("notices", ()):
         note(notice)
     if precision not in ("fp32", engine.header["precision"]):

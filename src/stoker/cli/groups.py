@@ -12,6 +12,7 @@ import typer
 
 from stoker.cli import options
 from stoker.files.fitting import Fitting, SampleFolder
+from stoker.spelling import BOX_FORMATS, CHANNEL_ORDERS, FRAME_FORMATS, HEADS, PAD_PLACES
 
 Command = Callable[..., None]
 
@@ -48,16 +49,22 @@ def pictures(
     deviation: Annotated[
         str | None, typer.Option("--std", "--deviation", metavar="R,G,B", help="Pictures: then divide by this.")
     ] = None,
-    channel_order: Annotated[str, options.choice("--channel-order", ("rgb", "bgr"), "Of pictures.")] = "rgb",
+    channel_order: Annotated[
+        str, options.choice("--channel-order", CHANNEL_ORDERS, "Pictures: as the model wants them.")
+    ] = "rgb",
     letterbox: Annotated[bool, typer.Option("--letterbox", help="Pictures: keep proportions; pad with grey.")] = False,
     pixel_range: Annotated[
         float | None, typer.Option(min=0, help="Pictures: white, as a float. Default: 1, or 255 to suit --mean.")
     ] = None,
+    pad_value: Annotated[int, typer.Option(min=0, max=255, help="With --letterbox: the padding's grey level.")] = 114,
+    pad_at: Annotated[
+        str, options.choice("--pad-at", PAD_PLACES, "With --letterbox: end is below and right.")
+    ] = "sides",
 ) -> Fitting:
     deviations = _numbers(deviation, "--std")
     if 0 in deviations:
         raise typer.BadParameter("a deviation cannot be 0.", param_hint="--std")
-    return Fitting(_numbers(mean, "--mean"), deviations, channel_order, letterbox, pixel_range)
+    return Fitting(_numbers(mean, "--mean"), deviations, channel_order, letterbox, pixel_range, pad_value, pad_at)
 
 
 def _numbers(text: str | None, flag: str) -> tuple[float, ...]:
@@ -70,8 +77,57 @@ def _numbers(text: str | None, flag: str) -> tuple[float, ...]:
     return numbers
 
 
+def seeing(
+    fitting: Fitting,
+    frames: Annotated[
+        str | None,
+        options.choice("--frames", FRAME_FORMATS, "Build the options for pictures in, and take frames of any size."),
+    ] = None,
+    detect: Annotated[
+        bool, typer.Option("--detect", help="Build a detector's decoding and NMS in, and give labelled boxes.")
+    ] = False,
+    score_threshold: Annotated[
+        float | None, typer.Option(min=0, max=1, help="With --detect: keep boxes that score more. Default: 0.25.")
+    ] = None,
+    iou_threshold: Annotated[
+        float | None, typer.Option(min=0, max=1, help="With --detect: the overlap that NMS allows. Default: 0.45.")
+    ] = None,
+    max_boxes: Annotated[int | None, typer.Option(min=1, help="With --detect: the most boxes. Default: 300.")] = None,
+    class_agnostic: Annotated[
+        bool, typer.Option("--class-agnostic", help="With --detect: NMS compares boxes of different classes too.")
+    ] = False,
+    head: Annotated[str | None, options.choice("--head", HEADS, "With --detect, if it asks.")] = None,
+    box_format: Annotated[str | None, options.choice("--box-format", BOX_FORMATS, "With --detect, if it asks.")] = None,
+    labels: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The classes' names, one a line. Default: the model's own.")
+    ] = None,
+) -> dict[str, Any]:
+    """Keywords for `stoker.build`, on what the engine does around a model of pictures."""
+    built_in = {
+        "frames": frames,
+        "mean": fitting.mean,
+        "std": fitting.deviation,
+        "channel_order": fitting.channel_order,
+        "letterbox": fitting.letterbox,
+        "pixel_range": fitting.pixel_range,
+        "pad_value": fitting.pad_value,
+        "pad_at": fitting.pad_at,
+    }
+    return (built_in if frames else {}) | {
+        "detect": detect,
+        "score_threshold": score_threshold,
+        "iou_threshold": iou_threshold,
+        "max_boxes": max_boxes,
+        "class_agnostic": class_agnostic,
+        "head": head,
+        "box_format": box_format,
+        "labels": labels,
+    }
+
+
 def building(
     fitting: Fitting,
+    sight: dict[str, Any],
     device: options.Device = "auto",
     precision: options.Precision = "fp32",
     weights: options.Weights = None,
@@ -132,8 +188,9 @@ def building(
         "timing_cache": timing_cache or True,
         "dump_kernels": dump_kernels,
         "cache": not no_cache,
+        **sight,
     }
 
 
 takes_pictures = with_groups(fitting=pictures)
-builds = with_groups(fitting=pictures, settings=building)
+builds = with_groups(fitting=pictures, sight=seeing, settings=building)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import textwrap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -80,6 +81,15 @@ def _say_header(path: str, header: Mapping[str, Any]) -> None:
     for number, profile in enumerate(header["profiles"]):
         for name, shapes in profile.items():
             say(f"  profile {number}, {name}: {' / '.join('x'.join(map(str, shape)) for shape in shapes)}")
+    if frames := header.get("frames"):
+        own = ", ".join(f"{key} {x}" for key, x in frames["fitting"].items() if x not in ([], getattr(Fitting(), key)))
+        say(f"  takes {frames['format']} frames for '{header['picture']['name']}'{': ' * bool(own)}{own}")
+    if detect := header.get("detect"):
+        limits = ", ".join(f"{key} {x}" for key, x in detect.items() if key != "head" and x is not False)
+        say(f"  detects with the head {detect['head']['name']}: {limits}")
+    for key, text in [*header.get("metadata", {}).items(), ("(labels)", ", ".join(header.get("labels", ())))]:
+        if text:
+            say(f"  metadata {key}: {textwrap.shorten(text, 100, placeholder=' ...')}")
     for node, pins in header.get("pins", {}).items():
         say(f"  pinned {node}: {', '.join(f'{kind} {word}' for kind, word in pins.items())}")
     for notice in header.get("notices", ()):
@@ -91,6 +101,8 @@ def _say_header(path: str, header: Mapping[str, Any]) -> None:
         for trial in auto["trials"]:
             error = "NaN" if trial["error"] is None else f"{trial['error']:.3g}"
             notes = (f", {trial['ms']:.3g} ms" if "ms" in trial else "") + (" (chosen)" * (trial == auto["chosen"]))
+            if boxes := trial.get("detections"):
+                notes = f" ({boxes['found']} of {boxes['reference']} found again, {boxes['new']} new){notes}"
             say(f"    {trial['precision']} with {trial['int8_layers']} layers in INT8: error {error}{notes}")
 
 

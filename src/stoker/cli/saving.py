@@ -27,7 +27,8 @@ def check_writable(
     `settings` are those of the command's build, which reads and writes files too.
     """
     settings = settings or {}
-    check_outputs([*files_written(settings), *outputs], chain(inputs, files_of_samples(settings.get("calibration"))))
+    read = chain(inputs, files_of_samples(settings.get("calibration")), [settings.get("labels")])
+    check_outputs([*files_written(settings), *outputs], read)
     for flag, path in outputs:
         if path is not None and (Path(path).is_dir() or not Path(path).parent.is_dir()):
             raise OptionError(f"cannot write '{path}'. Give {flag} a file in a folder that exists.")

@@ -23,6 +23,7 @@ from stoker.quantize.insertion import Group
 from stoker.quantize.samples import Sample, read_samples
 from stoker.runtime import Engine, InputError, RunError
 from stoker.runtime.comparison import channel_error
+from stoker.vision.agreement import WIDEST_TIE, Agreement, agreement
 
 DEFAULT_TOLERANCE = 0.1
 """The worst relative L2 error allowed on any output or channel. It keeps a cosine of 0.995."""
@@ -65,6 +66,7 @@ def choose_mix(
     *,
     floats: Sequence[str],
     build_reference: Builder,
+    build_calibration: Builder,
     build_mix: Callable[[Mix, BuildOptions], Engine],
 ) -> tuple[Mix, dict[str, Any]]:
     """The mix, and a record of what was measured. `floats` are the floating precisions that the device has."""
@@ -77,7 +79,7 @@ def choose_mix(
     reference = build_reference(model)
     held_out: list[tuple[Sample, dict[str, Array]]] = []
     samples = _holding_out(read_samples(options.calibration, reference.inputs), reference, held_out)
-    findings = examine(model, dataclasses.replace(options, calibration=samples), build_reference)
+    findings = examine(model, dataclasses.replace(options, calibration=samples), build_calibration)
     for _ in samples:
         pass  # Ranges from a cache leave the samples unread.
     if not held_out:
@@ -127,6 +129,12 @@ class _Judge:
         self._tolerance = DEFAULT_TOLERANCE if options.tolerance is None else options.tolerance
         self._trials: dict[tuple[str, int], dict[str, Any]] = {}
         self._chosen: dict[str, Any] = {}
+        self._selection = options.detect.selection if options.detect and not options.metric else None
+        if self._selection and not any(want["count"].any() for _, want in held_out):
+            raise OptionError(
+                "precision 'auto' judges a detector by its boxes, and it finds none in the held-out samples.\n"
+                "  Give pictures of what it detects, and check the options for pictures, such as --mean and --std."
+            )
 
     def accepts(self, mix: Mix) -> bool:
         """Accuracy does not depend on tuning, so this build does none."""
@@ -148,8 +156,9 @@ class _Judge:
         return finalists[best]
 
     def record(self, calibrated: int) -> dict[str, Any]:
+        own = "the share of boxes that are missed or new" if self._selection else "the worst relative L2 error"
         return {
-            "metric": "the mean of the user's metric" if self._options.metric else "the worst relative L2 error",
+            "metric": "the mean of the user's metric" if self._options.metric else own,
             "tolerance": self._tolerance,
             "calibration_samples": calibrated,
             "held_out_samples": len(self._held_out),
@@ -159,14 +168,21 @@ class _Judge:
 
     def _measure(self, mix: Mix, engine: Engine) -> dict[str, Any]:
         metric = self._options.metric
-        errors = [float((metric or relative_error)(engine.run(sample), want)) for sample, want in self._held_out]
-        error = float(np.mean(errors) if metric else np.max(errors))
-        _log.info("%s with %d layer(s) in INT8: error %.3g.", mix.precision, mix.byte_layers, error)
+        pairs = ((engine.run(sample), want) for sample, want in self._held_out)
+        if self._selection:
+            boxes = Agreement.total(agreement(*pair, self._selection.score_threshold, WIDEST_TIE) for pair in pairs)
+            error, outcome, details = boxes.error, str(boxes), {"detections": boxes.to_json()}
+        else:
+            errors = [float((metric or relative_error)(*pair)) for pair in pairs]
+            error = float(np.mean(errors) if metric else np.max(errors))
+            outcome, details = f"error {error:.3g}", {}
+        _log.info("%s with %d layer(s) in INT8: %s.", mix.precision, mix.byte_layers, outcome)
         trial = self._trials[mix.precision, mix.byte_layers] = {
             "precision": mix.precision,
             "int8_layers": mix.byte_layers,
             "error": error if np.isfinite(error) else None,
             "within_budget": error <= self._tolerance,
+            **details,
         }
         return trial
 

@@ -97,7 +97,7 @@ def placed(model: onnx_ir.Model, options: BuildOptions, build: Builder) -> tuple
         **options.header,
     }
     plain = BuildOptions(options.numbered_device, "fp16", options.shapes, threads=options.threads, header=header)
-    kept = ("workspace", "optimization_level", "timing_cache", "progress", "dump_kernels", "cache")
+    kept = ("workspace", "optimization_level", "timing_cache", "progress", "dump_kernels", "cache", "ends")
     target = None if request.emulates else options.target
     return rewritten, dataclasses.replace(plain, target=target, **{name: getattr(options, name) for name in kept})
 

@@ -2,24 +2,45 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+import numbers
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
 
 from stoker.caches import CacheOption
 from stoker.errors import OptionError
+from stoker.files.fitting import Fitting
 from stoker.quantize.samples import Samples
 from stoker.runtime import Engine
 from stoker.runtime.engine_file import EngineFile
 from stoker.runtime.selection import NUMBERED_GPU
-from stoker.spelling import CALIBRATION_METHODS, DEVICES, PRECISIONS, WEIGHT_TYPES, suggestion
+from stoker.spelling import (
+    BOX_FORMATS,
+    CALIBRATION_METHODS,
+    CHANNEL_ORDERS,
+    DEVICES,
+    FRAME_FORMATS,
+    HEADS,
+    PAD_PLACES,
+    PRECISIONS,
+    WEIGHT_TYPES,
+    suggestion,
+)
 from stoker.tune.cache import TimingCache
 from stoker.tune.progress import Progress, Stopwatch
 from stoker.tune.selection import Selector
+from stoker.vision.selection import Selection
+
+if TYPE_CHECKING:
+    from stoker.vision.ends import Ends
 
 _MOST_THREADS = 256
+_MOST_BOXES = 100_000
 
 Metric: TypeAlias = Callable[[Mapping[str, Any], Mapping[str, Any]], float]
 ShapeRange: TypeAlias = Sequence[int] | Sequence[Sequence[int]]
@@ -40,6 +61,15 @@ class DlaRequest:
     rewrite: bool = True
     core: int = 0
     emulates: bool = True
+
+
+@dataclass(frozen=True)
+class DetectRequest:
+    """Decode a detector's outputs. `head` and `box_format` are found out where they are None."""
+
+    selection: Selection = field(default_factory=Selection)
+    head: str | None = None
+    box_format: str | None = None
 
 
 @dataclass(frozen=True)
@@ -71,6 +101,12 @@ class BuildOptions:
     cache: CacheOption = True
     refit: Engine | EngineFile | str | os.PathLike[str] | bytes | None = None
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
+    frames: str | None = None
+    fitting: Fitting = field(default_factory=Fitting)
+    detect: DetectRequest | None = None
+    labels: tuple[str, ...] = ()
+    ends: Ends | None = None
+    """What `frames`, `fitting` and `detect` come to for this model. The build settles it."""
     progress: Progress = field(default_factory=Progress)
     header: Mapping[str, Any] = field(default_factory=dict)
     """More entries for the engine's header."""
@@ -105,6 +141,13 @@ class BuildOptions:
                 )
             if isinstance(self.calibration, Iterator):  # They are read for the weights and for the ranges.
                 object.__setattr__(self, "calibration", list(self.calibration))
+        if self.frames is not None:
+            object.__setattr__(self, "frames", one_of("format of frames", self.frames, FRAME_FORMATS))
+        elif self.fitting != Fitting():
+            raise OptionError(
+                "mean, std and the other options for pictures are built in only with frames. Name their format, as in "
+                'frames="rgb".'
+            )
         check_tolerance(self.tolerance)
         if not isinstance(self.cache, bool | str | os.PathLike) or self.cache == "":
             raise OptionError(f"cache must be True, False or a folder, not {self.cache!r}.")
@@ -122,6 +165,50 @@ class BuildOptions:
     @property
     def numbered_device(self) -> str:
         return self.device if self.ordinal is None else f"{self.device}:{self.ordinal}"
+
+
+def read_fitting(
+    mean: object,
+    std: object,
+    channel_order: str,
+    letterbox: bool,
+    pixel_range: float | None,
+    pad_value: int,
+    pad_at: str,
+) -> Fitting:
+    means, deviations, white = _numbers("mean", mean), _numbers("std", std), _numbers("pixel_range", pixel_range)
+    if 0 in deviations or len(white) > 1 or min(white, default=0) < 0:
+        raise OptionError(f"std cannot be 0, and pixel_range is one positive number, not {std!r} and {pixel_range!r}.")
+    _check_number("pad_value", pad_value, 0, 255)
+    order, place = one_of("channel order", channel_order, CHANNEL_ORDERS), one_of("pad_at", pad_at, PAD_PLACES)
+    return Fitting(means, deviations, order, bool(letterbox), white[0] if white else None, pad_value, place)
+
+
+def read_detection(detect: object, head: str | None, box_format: str | None, **limits: Any) -> DetectRequest | None:
+    """`limits` are the fields of a `Selection`, or None for its defaults."""
+    limits = {name: limit for name, limit in limits.items() if limit is not None}
+    if detect not in (True, False):
+        raise OptionError(f"detect is True or False, not {detect!r}. A head is named with head=.")
+    if not detect:
+        if given := [*limits, *["head"] * (head is not None), *["box_format"] * (box_format is not None)]:
+            raise OptionError(f"{given[0]} (--{given[0].replace('_', '-')}) needs detect=True (--detect).")
+        return None
+    for name in limits.keys() & {"score_threshold", "iou_threshold"}:
+        if not (isinstance(limits[name], numbers.Real) and 0 <= float(limits[name]) <= 1):
+            raise OptionError(f"{name} must be a number from 0 to 1, not {limits[name]!r}.")
+        limits[name] = float(limits[name])
+    selection = Selection(**limits)
+    _check_number("max_boxes", selection.max_boxes, 1, _MOST_BOXES)
+    head = None if head is None else one_of("head", head, HEADS)
+    return DetectRequest(selection, head, None if box_format is None else one_of("box format", box_format, BOX_FORMATS))
+
+
+def _numbers(option: str, given: object) -> tuple[float, ...]:
+    with contextlib.suppress(TypeError, ValueError):
+        array = np.asarray(() if given is None else given, np.float64).reshape(-1)
+        if np.isfinite(array).all():
+            return tuple(array.tolist())
+    raise OptionError(f"{option} must be a number, or one for each channel, not {given!r}.")
 
 
 def one_of(option: str, given: object, choices: Collection[str]) -> str:

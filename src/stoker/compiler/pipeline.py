@@ -15,20 +15,20 @@ import onnx_ir
 from stoker import runtime
 from stoker.caches import folder_of
 from stoker.compiler import refitting, sizing, state, traits
+from stoker.compiler.ends import settle_ends, with_ends
 from stoker.compiler.options import BuildOptions
 from stoker.compiler.precision import compile_in_precision, reference_builder
 from stoker.compiler.processors import Processor, notices_for, processors_for
 from stoker.compiler.profiles import Profile, overall_ranges, read_profiles
 from stoker.compiler.quantization import calibrate_ranges
 from stoker.compiler.refitting import Scheduled
-from stoker.files.labels import labels_in
 from stoker.ir.graph import Model
 from stoker.ir.narrow import with_native_float8
 from stoker.loops.buffers import Buffer, Storage
 from stoker.loops.kernels import THREADS
 from stoker.loops.steps import Layer, Preparation, walk_steps
 from stoker.onnx.importer import import_model
-from stoker.onnx.reading import metadata_of, read_model
+from stoker.onnx.reading import read_model
 from stoker.optimize.memory import in_file
 from stoker.optimize.precision import choose_widths
 from stoker.optimize.precision_weights import round_weights
@@ -55,10 +55,7 @@ _log = logging.getLogger("stoker")
 
 def compile_source(source: Any, options: BuildOptions) -> EngineFile:
     """Build an engine from anything that `read_model` takes."""
-    model = read_model(source)
-    metadata = metadata_of(model)
-    header = {"metadata": metadata, "labels": labels_in(metadata), **options.header}
-    options = dataclasses.replace(options, header=header)
+    model, options = settle_ends(read_model(source), options)
     if options.dla is not None:
         from stoker.compiler import dla  # Most builds need not wait for it to be imported.
 
@@ -84,6 +81,7 @@ def _compile_graph(source: onnx_ir.Model, options: BuildOptions, processors: Seq
     pairs = state.read_pairs(options.state, source)
     profiles = state.from_empty(read_profiles(options.shapes, source), pairs)
     model = import_model(source, overall_ranges(profiles), pairs.values())
+    model, profiles, options = with_ends(model, profiles, options)
     if options.weights is not None:
         samples = options.calibration
         moments = (
@@ -110,6 +108,8 @@ def _compile_graph(source: onnx_ir.Model, options: BuildOptions, processors: Seq
 def _builder(profiles: Sequence[Profile], options: BuildOptions) -> Callable[[Model], runtime.Engine]:
     """Builds untuned float32 engines of portable graphs, for this machine's CPU."""
     plain = BuildOptions("cpu", threads=options.threads, optimization_level=0, timing_cache=False, cache=options.cache)
+    if "profiles" in options.header:  # An engine that takes frames is tuned for one size, and not limited to it.
+        plain = dataclasses.replace(plain, header={"profiles": options.header["profiles"]})
 
     def build(tapped: Model) -> runtime.Engine:
         file = compile_model(

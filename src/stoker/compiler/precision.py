@@ -29,8 +29,12 @@ _VNNI_FEATURES = frozenset({"avx512vnni", "avxvnni"})
 _log = logging.getLogger("stoker")
 
 
-def reference_builder(options: BuildOptions, compile_graph: Compile) -> Builder:
-    """Builds untuned float32 engines for this machine's CPU, whatever the model's pins."""
+def reference_builder(options: BuildOptions, compile_graph: Compile, *, is_whole: bool = False) -> Builder:
+    """Builds untuned float32 engines for this machine's CPU, whatever the model's pins.
+
+    They take the build's frames. Unless they are whole they give the model's own outputs, and no boxes.
+    """
+    ends = options.ends if is_whole or options.ends is None else options.ends.for_calibration()
     plain = BuildOptions(
         "cpu",
         shapes=options.shapes,
@@ -38,6 +42,7 @@ def reference_builder(options: BuildOptions, compile_graph: Compile) -> Builder:
         optimization_level=0,
         timing_cache=False,
         cache=options.cache,
+        ends=ends,
     )
 
     def build(model: onnx_ir.Model) -> Engine:
@@ -81,7 +86,10 @@ def compile_in_precision(
             return runtime.load(file, Settings(options.numbered_device, options.threads, repeats_draws=True))
 
         floats = _floating_precisions(processors[0])
-        mix, record = choose_mix(model, options, floats=floats, build_reference=reference, build_mix=build_mix)
+        whole = reference_builder(options, compile_graph, is_whole=True)
+        mix, record = choose_mix(
+            model, options, floats=floats, build_reference=whole, build_calibration=reference, build_mix=build_mix
+        )
         return compile_mix(mix, dataclasses.replace(options, header={"auto": record, **options.header}))
     with options.stopwatch.stage("Calibrating"):
         findings = quantization.examine(model, options, reference)

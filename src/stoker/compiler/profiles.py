@@ -28,10 +28,10 @@ def read_profiles(shapes: Shapes | None, model: onnx_ir.Model) -> list[Profile]:
     for name in (name for profile in listed for name in profile if name not in inputs):
         known = ", ".join(f"'{each}'" for each in inputs) or "none"
         raise OptionError(f"the model has no input named {name!r}.{suggestion(name, inputs)} Its inputs: {known}.")
-    return [{name: _range(inputs[name], given) for name, given in profile.items()} for profile in listed if profile]
+    return [{name: read_range(inputs[name], given) for name, given in profile.items()} for profile in listed if profile]
 
 
-def _range(value: onnx_ir.Value, given: Any) -> tuple[Extents, Extents, Extents]:
+def read_range(value: onnx_ir.Value, given: Any) -> tuple[Extents, Extents, Extents]:
     try:
         is_range = len(given) > 0 and hasattr(given[0], "__len__")
         least, usual, most = (tuple(map(operator.index, shape)) for shape in (given if is_range else [given] * 3))

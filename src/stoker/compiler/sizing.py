@@ -130,10 +130,11 @@ def other_points(model: Model, profiles: Sequence[Profile], device: str) -> list
     points = [Point(complete(model, given_sizes(model, profile, 1)), is_timed=True) for profile in profiles[1:]]
     if device == "cuda":
         points += [point for profile in profiles for point in _spread(model, profile)]
-    if device == "cuda" and not profiles:
+    if device == "cuda":
         batches = (sizes.as_symbol(value.shape[0]) for value in model.graph.inputs if value.rank > 1)
-        large = {symbol: _LARGE_BATCH for symbol in batches if symbol}
-        points += [Point(complete(model, large), is_timed=False)] if large else []
+        large = {symbol: _LARGE_BATCH for symbol in batches if symbol and symbol.high >= sizes.LARGEST}
+        usual = given_sizes(model, profiles[0], 1) if profiles else {}
+        points += [Point(complete(model, usual | large), is_timed=False)] if large else []
     return points
 
 

@@ -6,71 +6,82 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
-from stoker.files.fitting import Array, Fitting
-from stoker.files.pixels import open_picture
+from stoker.files.fitting import Array, Fitting, Window, layout_of
+from stoker.files.pixels import Picture, open_picture
 from stoker.runtime import InputError, TensorInfo
 from stoker.runtime.signature import describe
 
-_LETTERBOX_GREY = 114  # What YOLO models are trained with.
-
 
 @dataclass(frozen=True)
-class _Layout:
-    """`axes` spells the input's axes with the letters N, C, H and W."""
+class Fitted:
+    """An input that was made from a picture, and a sentence on what was done."""
 
-    axes: str
-    shape: tuple[int | str, ...]
-
-    def fixed(self, letter: str, otherwise: int) -> int:
-        size = self.shape[self.axes.index(letter)] if letter in self.axes else 1
-        return size if isinstance(size, int) else otherwise
+    array: Array
+    steps: str
+    window: Window
 
 
-def _layout_of(tensor: TensorInfo, path: Path) -> _Layout:
-    shape = tuple(tensor.shape)
-    if len(shape) in (3, 4):
-        for channels in (3, 1, 4):
-            for axes in ("CHW", "HWC"):
-                if shape[-3:][axes.index("C")] == channels:
-                    return _Layout("N" * (len(shape) - 3) + axes, shape)
-    if len(shape) == 4 and isinstance(shape[1], str):
-        return _Layout("NCHW", shape)
-    if len(shape) in (2, 3) and tensor.dtype.name not in ("int32", "int64", "bool") and shape[-2] != 1:
-        return _Layout("NHW"[-len(shape) :], shape)
-    raise InputError(
-        f"'{path}' is a picture, but input {describe(tensor)} has no axes for a picture's rows, columns and channels.\n"
-        "  Prepare the tensor yourself, and pass it as a .npy file."
-    )
+def picture_channels(path: Path, tensor: TensorInfo, fitting: Fitting) -> int:
+    """How many the picture in this file needs, to become that input."""
+    if (layout := layout_of(tensor)) is None:
+        raise InputError(
+            f"'{path}' is a picture, but input {describe(tensor)} has no axes for a picture's rows, columns and "
+            "channels.\n  Prepare the tensor yourself, and pass it as a .npy file."
+        )
+    return 3 if fitting.is_nv12 else layout.fixed("C", 3)
 
 
-def read_picture(path: Path, tensor: TensorInfo, fitting: Fitting) -> tuple[Array, str]:
-    """The input, and a sentence on what was done to make it."""
-    layout = _layout_of(tensor, path)
-    channels = layout.fixed("C", 3)
-    picture = open_picture(path, channels)
+def read_picture(path: Path, tensor: TensorInfo, fitting: Fitting) -> Fitted:
+    return fit_picture(open_picture(path, picture_channels(path, tensor, fitting)), tensor, fitting)
+
+
+def fit_picture(picture: Picture, tensor: TensorInfo, fitting: Fitting) -> Fitted:
+    """For a picture that has the input's `picture_channels`."""
+    layout = layout_of(tensor)
+    assert layout is not None
     images, (width, height) = picture.images, picture.images[0].size
     steps = [f"{width}x{height} picture"]
-    size = layout.fixed("W", width), layout.fixed("H", height)
-    if size != (width, height) and fitting.letterbox:
-        grey = (_LETTERBOX_GREY * (picture.white or 0) // 255,) * (channels // len(images))
-        images = [ImageOps.pad(image, size, Image.Resampling.BILINEAR, grey) for image in images]
-        steps.append(f"letterboxed to {size[0]}x{size[1]}")
-    elif size != (width, height):
-        images = [image.resize(size, Image.Resampling.BILINEAR) for image in images]
-        steps.append(f"resized to {size[0]}x{size[1]}")
-    pixels = np.dstack([np.asarray(image) for image in images])
+    size = layout.fixed("H", height), layout.fixed("W", width)
+    if fitting.is_nv12:
+        size = layout.fixed("H", 0) // 3 * 2 or height, size[1]
+    window = fitting.window((height, width), size)
+    if size != (height, width):
+        images = [_placed(image, size, window, fitting.pad_value * (picture.white or 0) // 255) for image in images]
+        steps.append(f"{'letterboxed' if fitting.letterbox else 'resized'} to {size[1]}x{size[0]}")
+    planes = [np.atleast_3d(np.asarray(image)) for image in images]
+    pixels = np.dstack(planes) if len(planes) > 1 else planes[0]
+    channels = pixels.shape[-1]
     is_swapped = fitting.channel_order == "bgr" and channels > 1
     pixels = pixels[..., [2, 1, 0, 3][:channels]] if is_swapped else pixels
-    steps.append("grey" if channels == 1 else ("BGRA" if is_swapped else "RGBA")[:channels])
+    steps.append(
+        "NV12" if fitting.is_nv12 else "grey" if channels == 1 else ("BGRA" if is_swapped else "RGBA")[:channels]
+    )
     values = _scaled(pixels, picture.white, tensor, fitting, steps)
     copies = layout.fixed("N", 1)
     steps += [f"repeated {copies} times"] if copies > 1 else []
-    batch = np.repeat(values[np.newaxis], copies, 0)
+    batch = np.repeat((_as_nv12(values) if fitting.is_nv12 else values)[np.newaxis], copies, 0)
     order = [*("NHWC".index(letter) for letter in "NHWC" if letter not in layout.axes), *map("NHWC".index, layout.axes)]
     array = batch.transpose(order).reshape([batch.shape["NHWC".index(letter)] for letter in layout.axes])
-    return array, f"{', '.join(steps)}, as {layout.axes} {tensor.dtype.name}{list(array.shape)}"
+    return Fitted(array, f"{', '.join(steps)}, as {layout.axes} {tensor.dtype.name}{list(array.shape)}", window)
+
+
+def _placed(image: Image.Image, size: tuple[int, int], window: Window, grey: int) -> Image.Image:
+    canvas = Image.new(image.mode, size[::-1], (grey,) * len(image.getbands()))
+    canvas.paste(image.resize((window.width, window.height), Image.Resampling.BILINEAR), (window.left, window.top))
+    return canvas
+
+
+def _as_nv12(rgb: Array) -> Array:
+    """As a camera gives it: BT.601, in video's limited range. An odd side repeats its last line."""
+    even = np.pad(rgb, [(0, side % 2) for side in rgb.shape[:2]] + [(0, 0)], "edge")
+    luma, *chroma = Image.fromarray(even).convert("YCbCr").split()
+    planes = [plane.reduce(2).point(lambda level: round(128 + (level - 128) * 224 / 255)) for plane in chroma]
+    interleaved = np.dstack([np.asarray(plane) for plane in planes]).reshape(-1, luma.width)
+    return np.vstack([np.asarray(luma.point(lambda level: round(16 + level * 219 / 255))), interleaved])[
+        ..., np.newaxis
+    ]
 
 
 def _as_integers(pixels: Array, white: int | None, tensor: TensorInfo, steps: list[str]) -> Array:
@@ -78,6 +89,8 @@ def _as_integers(pixels: Array, white: int | None, tensor: TensorInfo, steps: li
     if white is not None and tensor.dtype.itemsize == 1:
         is_signed = tensor.dtype == np.int8
         steps.append("values -128 to 127" if is_signed else "values 0 to 255")
+        if pixels.dtype == tensor.dtype:
+            return pixels
         return ((pixels.astype(np.int32) >> white.bit_length() - 8) - 128 * is_signed).astype(tensor.dtype)
     steps.append("values as stored" if white is None else f"values 0 to {white}")
     with np.errstate(invalid="ignore"):
@@ -95,7 +108,7 @@ def _scaled(pixels: Array, white: int | None, tensor: TensorInfo, fitting: Fitti
         if fitting.mean or fitting.deviation:
             raise InputError(f"a mean and deviation need an input of floats, not {describe(tensor)}. Leave them out.")
         return _as_integers(pixels, white, tensor, steps)
-    top = fitting.pixel_range or (255 if any(abs(number) > 1 for number in fitting.mean + fitting.deviation) else 1)
+    top = fitting.white
     values = pixels if white is None else pixels * (top / white)
     steps.append("values as stored" if white is None else f"values 0 to {top:g}")
     for name, numbers, operation in (("minus", fitting.mean, np.subtract), ("over", fitting.deviation, np.divide)):

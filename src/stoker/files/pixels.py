@@ -14,7 +14,7 @@ from stoker.files.fitting import Array
 from stoker.runtime import InputError
 
 _FORMATS = ["PNG", "JPEG", "BMP", "WEBP", "TIFF"]
-_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _LUMA = (0.299, 0.587, 0.114)  # ITU-R 601, as in Pillow's own conversion.
 # Pillow keeps the high byte of 16-bit colour. Told that the bytes are in the other order, it keeps the low one.
 _SWAPPED = {
@@ -40,7 +40,7 @@ def open_picture(path: Path, channels: int) -> Picture:
             warnings.simplefilter("ignore")
             with Image.open(path, formats=_FORMATS) as file:
                 if (deep := _deep_pixels(path, file)) is None:
-                    return Picture([_upright(file).convert(_MODES[channels])], 255)
+                    return Picture([_upright(file).convert(MODES[channels])], 255)
         pixels, white = deep
         return Picture([Image.fromarray(plane) for plane in _planes(pixels, channels, white or 1)], white)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:

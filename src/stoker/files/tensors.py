@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import heapq
 import json
 import logging
@@ -36,14 +37,7 @@ def read_inputs(
     tensors = {tensor.name: tensor for tensor in inputs}
     if name is not None and name not in tensors:
         raise unknown_name(name, "input", inputs)
-
-    def sole_input() -> TensorInfo:
-        if name is None and len(inputs) != 1:
-            listed = ", ".join(map(describe, inputs)) or "none"
-            raise InputError(
-                f"'{path}' does not say which input it is for: write NAME={path}.\n  The inputs: {listed}."
-            )
-        return inputs[0] if name is None else tensors[name]
+    sole = functools.partial(sole_input, path, inputs, name)
 
     def tell(tensor: TensorInfo, what: str) -> None:
         _log.log(logging.DEBUG if quiet else logging.INFO, "Input '%s' from %s: %s.", tensor.name, path, what)
@@ -53,16 +47,16 @@ def read_inputs(
         if kind in PICTURE_SUFFIXES:
             from stoker.files.pictures import read_picture  # Pillow is slow to import.
 
-            array, steps = read_picture(path, sole_input(), fitting)
-            tell(sole_input(), steps)
-            return {sole_input().name: array}
-        content = _read_raw(path, sole_input()) if kind in RAW_SUFFIXES else _READERS[kind](path)
+            fitted = read_picture(path, sole(), fitting)
+            tell(sole(), fitted.steps)
+            return {sole().name: fitted.array}
+        content = _read_raw(path, sole()) if kind in RAW_SUFFIXES else _READERS[kind](path)
     except OSError as error:
         raise InputError(f"cannot read the input '{path}': {error.strerror or error}. Check the path.") from None
     if not isinstance(content, dict):
-        content = {sole_input().name: content}
+        content = {sole().name: content}
     elif len(content) == 1 and (name is not None or not content.keys() <= tensors.keys()):
-        content = {sole_input().name: next(iter(content.values()))}
+        content = {sole().name: next(iter(content.values()))}
     elif name is not None:
         if name not in content:
             raise InputError(f"'{path}' has nothing named '{name}'. It holds: {', '.join(content) or 'nothing'}.")
@@ -77,6 +71,24 @@ def read_inputs(
             arrays[key] = array[np.newaxis]
             tell(tensors[key], f"a batch axis was added to its shape {list(array.shape)}")
     return arrays
+
+
+def sole_input(path: Path, inputs: Sequence[TensorInfo], name: str | None) -> TensorInfo:
+    """The input that a file of one tensor is for."""
+    matches = [tensor for tensor in inputs if name in (None, tensor.name)]
+    if name is not None and not matches:
+        raise unknown_name(name, "input", inputs)
+    if len(matches) != 1:
+        listed = ", ".join(map(describe, inputs)) or "none"
+        raise InputError(f"'{path}' does not say which input it is for: write NAME={path}.\n  The inputs: {listed}.")
+    return matches[0]
+
+
+def is_picture(path: Path) -> bool:
+    try:
+        return path.is_file() and _kind_of(path) in PICTURE_SUFFIXES
+    except (OSError, InputError):
+        return False
 
 
 def _kind_of(path: Path) -> str:

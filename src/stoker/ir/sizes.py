@@ -72,6 +72,11 @@ def grouped(size: Size, most_terms: int = MOST_TERMS) -> Size:
     return _group(size) if len(terms_of(size)) > most_terms else size
 
 
+def hoisted(size: Size) -> Size:
+    """The same size as one atom, which the host computes once and passes to kernels as a number."""
+    return _operation("group", (size,), *bounds(size)) if isinstance(size, Expr) else size
+
+
 def product(sizes: Iterable[Size]) -> Size:
     factors = list(sizes)
     counts = [len(factor.terms) for factor in factors if isinstance(factor, Expr)]

@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextvars import ContextVar, Token
 from typing import TypeAlias
 
@@ -153,13 +153,13 @@ def constant(data: npt.ArrayLike, dtype: DType | None = None) -> Value:
 Visitor: TypeAlias = Callable[[Node, tuple[Value, ...]], Sequence[Value] | None]
 
 
-def retrace(graph: Graph, visit: Visitor, *, fold: bool = True) -> Graph:
+def retrace(graph: Graph, visit: Visitor, *, fold: bool = True, given: Mapping[Value, Value] | None = None) -> Graph:
     """Trace a graph anew, nested bodies included.
 
     `visit` gets each old node with its new inputs, and traces the node's new outputs or returns None to copy it.
-    Inputs, constants and symbols stay the same objects.
+    Inputs, constants and symbols stay the same objects, but where other values are `given` for inputs.
     """
-    renewed: dict[Value, Value] = {}
+    renewed = dict(given or {})
 
     def copy(old: Graph, *, nested: bool, sizes: Sequence[Size] = ()) -> Graph:
         with Trace(fold=fold, nested=nested) as trace:

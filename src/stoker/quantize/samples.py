@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from stoker.errors import OptionError
-from stoker.files.fitting import SampleFolder
+from stoker.files.fitting import Fitting, SampleFolder, fitting_for
 from stoker.files.tensors import read_inputs, sample_files
 from stoker.ir.dtypes import Array
 from stoker.runtime import InputError, TensorInfo
@@ -23,6 +23,13 @@ _FORM = "Each sample is a dictionary of arrays by input name; in a folder, an .n
 
 class NoSamples(OptionError):
     """Their folder is missing, or their source is empty."""
+
+
+def samples_for(header: Mapping[str, Any], given: Samples) -> Samples:
+    """For the engine with this header, which may take a folder's pictures as frames."""
+    if "frames" not in header or not isinstance(given, str | os.PathLike | SampleFolder):
+        return given
+    return SampleFolder(given.path if isinstance(given, SampleFolder) else Path(given), fitting_for(header, Fitting()))
 
 
 def read_samples(

@@ -89,7 +89,7 @@ def verification_page(title: str, header: Document, target: Document, report: Do
         row["verdict"] = "first fault" if fault and fault["node"] in layer["nodes"] else ""
     outputs = [
         {**output, "run": run["label"], "passed": "ok" if output["passed"] else "FAIL"}
-        for run in report["runs"]
+        for run in (*report["runs"], {"label": "all together", "outputs": report["overall"]})
         for output in run["outputs"]
     ]
     columns = [
@@ -103,6 +103,10 @@ def verification_page(title: str, header: Document, target: Document, report: Do
     notes = []
     if fault:
         notes = [f"The first node to go wrong is '{fault['node']}': {fault['cause']}. {fault['detail']}", fault["cure"]]
+    if boxes := report["detections"]:
+        notes.append(
+            f"{boxes['found']} of the reference's {boxes['reference']} boxes are found again; {boxes['new']} are new."
+        )
     return Page(
         title,
         {"Against onnxruntime": "matches" if report["passed"] else "does NOT match", **_engine_facts(header, target)},

@@ -19,9 +19,13 @@ from stoker.runtime.comparison import (
     tied_share,
 )
 from stoker.verification.report import Comparison
+from stoker.vision.agreement import Agreement
 
 _TOP = 5
 _MOST_DETECTIONS = 20_000
+_MOST_WRONG_BOXES = 0.1
+_IOU_GAIN = 4
+"""A box loses overlap on each of its sides."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,20 @@ def compare_all(
             spare = spare_rows(total, bar.tolerance)
             found = Comparison(name, apart <= spare, "share by which the count differs", apart / total, spare / total)
         yield found
+
+
+def compare_boxes(boxes: Agreement, bar: Bar, share: float | None) -> tuple[Comparison, ...]:
+    """`share` of them may be missed, and as many be new. In low precision, NMS may meet a near tie among a few."""
+    if share is None:
+        one = (bar.tolerance > 1e-3) / max(boxes.reference, 1 / _MOST_WRONG_BOXES)
+        share = min(max(bar.tolerance, one), _MOST_WRONG_BOXES)
+    found = max(boxes.found, 1)
+    figures = (
+        ("count", "share of boxes that are missed or new", boxes.error, share),
+        ("boxes", "mean of 1 - IoU", (boxes.found - boxes.overlaps) / found, _IOU_GAIN * bar.tolerance),
+        ("scores", "mean difference", boxes.score_gaps / found, bar.tolerance),
+    )
+    return tuple(Comparison(name, error <= limit, measure, error, limit) for name, measure, error, limit in figures)
 
 
 def compare(name: str, got: Array, want: Array, bar: Bar, *, is_chosen: bool, is_ranked: bool) -> Comparison:

@@ -17,6 +17,7 @@ from stoker.quantize.encodings import Encoding
 from stoker.runtime import Engine, RunError
 from stoker.runtime.context import Pause
 from stoker.verification.reference import Reference, ReferenceFailure, names_read
+from stoker.vision.ends import Ends, model_inputs
 
 _REPLAYED = "{} (replayed)"
 
@@ -62,6 +63,8 @@ def _observe(engine: Engine, inputs: Mapping[str, Array]) -> dict[str, Observati
         outputs = engine.run(inputs, observer=note)
     except RunError:
         return found  # The layers before the failure may well show its cause.
+    if "detect" in engine.header:
+        return found  # Its outputs are none of the model's tensors, even where they share a name.
     rest = {name: Observation(name, x, x.dtype, engine.header["precision"]) for name, x in outputs.items()}
     return rest | found
 
@@ -74,10 +77,11 @@ def _giving_everything(model: onnx.ModelProto) -> onnx.ModelProto:
     return copy
 
 
-def replay(model: onnx.ModelProto, engine: Engine, inputs: Mapping[str, Array]) -> Replay:
-    exposed = _giving_everything(model)
+def replay(model: onnx.ModelProto, engine: Engine, given_to_engine: Mapping[str, Array]) -> Replay:
+    exposed, ends = _giving_everything(model), Ends.from_header(engine.header)
+    inputs = model_inputs(ends, given_to_engine)
     plain = {name: x for name, x in Reference(exposed).run(inputs).items() if isinstance(x, np.ndarray)}
-    observed = _observe(engine, inputs)
+    observed = _observe(engine, given_to_engine)
     observations = {name: observed[name] for name in plain if name in observed}
     with np.errstate(over="ignore"):
         given = {

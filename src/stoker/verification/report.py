@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from stoker.vision.agreement import Agreement
+
 
 @dataclass(frozen=True)
 class Comparison:
@@ -32,6 +34,7 @@ class Run:
     label: str
     shapes: Mapping[str, tuple[int, ...]]
     outputs: tuple[Comparison, ...]
+    detections: Agreement | None = None
 
     @property
     def passed(self) -> bool:
@@ -63,10 +66,18 @@ class Report:
     fault: Fault | None
     evaluated: tuple[str, ...] = ()
     """The operators that onnxruntime lacks, for which Stoker's own definitions were evaluated in NumPy."""
+    overall: tuple[Comparison, ...] = ()
+    """What is judged over all runs together, as a detector's boxes are."""
 
     @property
     def passed(self) -> bool:
-        return all(run.passed for run in self.runs)
+        return all(run.passed for run in self.runs) and all(each.passed for each in self.overall)
+
+    @property
+    def detections(self) -> Agreement | None:
+        """For an engine that detects: how many boxes the `reference` has, and how many are `found` again and `new`."""
+        parts = [run.detections for run in self.runs if run.detections is not None]
+        return Agreement.total(parts) if parts else None
 
     def __bool__(self) -> bool:
         return self.passed
@@ -75,13 +86,23 @@ class Report:
         def plain(fields: list[tuple[str, Any]]) -> dict[str, Any]:
             return {key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in fields}
 
-        return {"passed": self.passed, **dataclasses.asdict(self, dict_factory=plain)}
+        document = {"passed": self.passed, **dataclasses.asdict(self, dict_factory=plain)}
+        counts = [self.detections, *(run.detections for run in self.runs)]
+        for entry, boxes in zip((document, *document["runs"]), counts, strict=True):
+            entry["detections"] = boxes and boxes.to_json()
+        return document
 
     def __str__(self) -> str:
         lines = []
         for run in self.runs:
             shapes = ", ".join(f"{name} {list(shape)}" for name, shape in run.shapes.items())
             lines += [f"{run.label}: {shapes}", *map(_describe, run.outputs)]
+            lines += [f"  {run.detections}"] if run.detections else []
+        if (total := self.detections) is not None:
+            lines += [f"In all: {total}.", *map(_describe, self.overall)]
+            if not total.reference:
+                lines.append("The model finds nothing in these inputs, so its layers were checked one by one instead.")
+                lines.append("  To compare boxes, give pictures of what it detects, with --samples FOLDER.")
         verdict = "matches" if self.passed else "does NOT match"
         lines.append(f"The {self.precision} engine on {self.device} {verdict} onnxruntime.")
         if self.evaluated:

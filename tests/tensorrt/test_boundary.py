@@ -67,3 +67,32 @@ def test_channels_last_changes_memory_and_no_shape(bench, network):
     buffers = [Buffer(pixels), Buffer(pixels)]
     assert context.execute_v2(buffers)
     np.testing.assert_allclose(buffers[1].read(), np.exp(pixels) / np.exp(pixels).sum(3, keepdims=True), rtol=1e-5)
+
+
+def in_lanes(x, lanes, axis, is_last, filler):
+    """As TensorRT's manual lays each format out."""
+    x = np.moveaxis(x, axis, -1)
+    x = np.concatenate([x, np.full((*x.shape[:-1], -x.shape[-1] % lanes), filler, x.dtype)], -1)
+    return np.ascontiguousarray(x if is_last else np.moveaxis(x.reshape(*x.shape[:-1], -1, lanes), -2, axis))
+
+
+@pytest.mark.parametrize(
+    ("given", "taken", "dtype"),
+    [(("HWC8", 8, 2), ("CHW2", 2, 2), np.float16), (("CHW4", 4, 2), ("DHWC8", 8, 1), np.int8)],
+)
+def test_vectorised_formats_pad_the_channels(bench, network, given, taken, dtype):
+    values = np.arange(-90, 90).reshape(2, 3, 5, 3, 2).astype(dtype)
+    x = bench.input(values, (-1, 3, 5, -1, 2))
+    y = network.add_identity(x).get_output(0)
+    network.mark_output(y)
+    x.allowed_formats, y.allowed_formats = (1 << trt.TensorFormat[name] for name, _, _ in (given, taken))
+    bench.add_profile(input0=[(1, 3, 5, 1, 2), values.shape, values.shape])
+    engine = bench.engine()
+    context = engine.create_execution_context()
+    assert not context.set_input_shape(x.name, (2, 3, 6, 3, 2)) and context.set_input_shape(x.name, values.shape)
+    assert context.get_tensor_shape(y.name) == values.shape == engine.get_tensor_profile_shape(x.name, 0)[2]
+    assert (engine.get_tensor_components_per_element(y.name), engine.get_tensor_vectorized_dim(y.name)) == taken[1:]
+    source, expected = (in_lanes(values, *x[1:], "WC" in x[0], filler) for x, filler in ((given, 99), (taken, 0)))
+    buffers = [Buffer(source), Buffer(np.ones_like(expected))]
+    assert context.execute_v2(buffers) and context.get_max_output_size(y.name) == expected.nbytes
+    np.testing.assert_array_equal(buffers[1].read(), expected)

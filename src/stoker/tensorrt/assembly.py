@@ -50,7 +50,8 @@ class Assembler:
         is_built = any(layer.node is None and layer.kind not in _PLUGINS for layer in layers)
         rounds = any(tensor.boundary_type is DataType.INT8 for tensor in (*network.inputs, *network.outputs))
         rounds |= any(is_scaled(network, tensor) for layer in layers for tensor in layer.outputs)
-        if "" not in self._opsets or is_built or rounds:
+        pads = any(tensor.is_vectorised for tensor in (*network.inputs, *network.outputs))
+        if "" not in self._opsets or is_built or rounds or pads:
             self._opsets[""] = max(OPSET, self._opsets.get("", 0))
         tensors = [tensor for layer in layers for tensor in (*layer.sources, *layer.outputs)]
         reserved = {tensor.name for tensor in (*tensors, *network.inputs, *network.outputs)}

@@ -32,6 +32,7 @@ from .relaying import Monitored
 from .scaling import is_int8
 from .settings import check_settings
 from .shapes import profile_shapes, profile_values, read_on_host, shape_inputs
+from .tensor import ITensor
 
 _HIGHEST_LEVEL = 5
 _log = logging.getLogger("stoker")
@@ -62,6 +63,7 @@ def build_plan(network: INetworkDefinition, config: IBuilderConfig, logger: ILog
         "shape_inputs": {tensor.name: int(tensor.dtype) for tensor in on_host},
         "profile_values": profile_values(config, on_host),
         "formats": {each.name: int(each.format) for each in boundary if each.format is not TensorFormat.LINEAR},
+        "channels": {x.name: ITensor(records, x).shape[-x.layout.from_end] for x in boundary if x.is_vectorised},
         "has_implicit_batch": network.has_implicit_batch_dimension,
         "max_batch_size": records.max_batch_size if network._may_be_implicit else None,
         "broadcast": [each.name for each in records.inputs if each.is_broadcast],

@@ -11,14 +11,15 @@ import onnx_ir as ir
 
 from stoker.onnx.writing import value_info
 from stoker.runtime.tensorrt import DataType, LayerType, TensorFormat
-from stoker.runtime.tensorrt.description import memory_order
 from stoker.runtime.tensorrt.dtypes import to_numpy_dtype
+from stoker.runtime.tensorrt.layouts import Layout
 
 from .assembly import Assembler, Scope, named_shape
 from .constructs import steps_for, write_steps
 from .emitter import Operand
 from .implicit_batch import Batch
 from .inference import facts_of
+from .layouts import from_memory, to_memory
 from .operators import DOMAIN
 from .records import Facts, LayerRecord, Network, NetworkError, TensorRecord
 from .scaling import bound_type, from_steps, to_steps
@@ -92,27 +93,28 @@ def _check_boundary(network: Network) -> None:
 
 def _as_bound(
     assembler: Assembler, tensor: TensorRecord, facts: Facts
-) -> tuple[np.dtype[np.generic], list[int | str | None], list[int], float | None]:
-    """An input or output in the caller's memory: its type, its shape, the order of its axes, and any INT8 range."""
+) -> tuple[np.dtype[np.generic], list[int | str | None], Layout, float | None]:
+    """An input or output in the caller's memory: its type, its shape there, its layout, and any INT8 range."""
     network, peak_of = assembler.network, assembler.peak_of
     bound, shape, peak = bound_type(network, tensor), named_shape(tensor, facts), None
     if bound is DataType.INT8 and facts.dtype.kind not in "biu":
         bound, peak = (bound, peak_of(tensor)) if peak_of else (DataType.FLOAT, None)
-    if len(shape) < tensor.least_rank:
+    if len(shape) < tensor.layout.from_end:
         raise NetworkError(f"'{tensor.name}' has {len(shape)} axes, too few for {tensor.format}. Allow LINEAR.")
+    if tensor.is_vectorised and not isinstance(shape[-tensor.layout.from_end], int):
+        raise NetworkError(f"'{tensor.name}' has no fixed number of channels, as {tensor.format} needs. Allow LINEAR.")
     if network.max_batch_size > 1 and not (tensor.is_broadcast and tensor in network.inputs):
         shape.insert(0, "batch")
-    order = memory_order(tensor.format if peak_of else TensorFormat.LINEAR, len(shape))
-    return to_numpy_dtype(bound) if bound else facts.dtype, [shape[axis] for axis in order], order, peak
+    layout = tensor.layout if peak_of else Layout()
+    return to_numpy_dtype(bound) if bound else facts.dtype, list(layout.stored(shape)), layout, peak
 
 
 def _write_input(assembler: Assembler, tensor: TensorRecord, scope: Scope) -> onnx.ValueInfoProto:
     emit, facts = assembler.emit, assembler.facts_of(tensor)
-    dtype, shape, order, peak = _as_bound(assembler, tensor, facts)
+    dtype, shape, layout, peak = _as_bound(assembler, tensor, facts)
     name = value = assembler.claim(tensor)
     emit.prefix = tensor.name
-    if order != sorted(order):
-        value = emit.op("Transpose", value, perm=np.argsort(order).tolist())
+    value = from_memory(emit, value, layout, len(shape), facts)
     if peak is not None:
         value = from_steps(emit, emit.cast(value, np.float32), peak)
     scope[tensor] = value if facts.dtype == (dtype if peak is None else np.float32) else emit.cast(value, facts.dtype)
@@ -121,9 +123,10 @@ def _write_input(assembler: Assembler, tensor: TensorRecord, scope: Scope) -> on
 
 def _bound_output(assembler: Assembler, tensor: TensorRecord, value: Operand) -> str:
     emit = assembler.emit
-    dtype, _, order, peak = _as_bound(assembler, tensor, _output_facts(assembler.network, tensor))
+    facts = _output_facts(assembler.network, tensor)
+    dtype, shape, layout, peak = _as_bound(assembler, tensor, facts)
     result = emit.cast(value if peak is None else to_steps(emit, value, peak), dtype)
-    return result if order == sorted(order) else emit.op("Transpose", result, perm=order)
+    return to_memory(emit, result, layout, len(shape), facts)
 
 
 def _output_facts(network: Network, tensor: TensorRecord) -> Facts:

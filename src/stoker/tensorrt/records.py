@@ -14,11 +14,9 @@ from numpy.typing import NDArray
 from stoker.errors import ModelError
 from stoker.onnx.trial import Facts as Facts
 from stoker.runtime.tensorrt import DataType, ILogger, LayerType, TensorFormat, TensorLocation
+from stoker.runtime.tensorrt.layouts import LAYOUTS, Layout
 
 from .names import layer_name, output_name
-
-# The layouts that an input or output can have, in order of preference, with the axes that each needs.
-_FORMATS = {TensorFormat.LINEAR: 0, TensorFormat.HWC: 3, TensorFormat.DHWC: 4}
 
 
 def reported_release() -> int:
@@ -46,17 +44,21 @@ class TensorRecord:
     @property
     def format(self) -> TensorFormat:
         """The layout of an input or output."""
-        for each in _FORMATS:
+        for each in LAYOUTS:
             if self.allowed_formats >> int(each) & 1:
                 return each
         raise NetworkError(
-            f"allowed_formats of '{self.name}' has none of {', '.join(each.name for each in _FORMATS)}, the layouts of "
-            "Stoker's inputs and outputs. Allow one, and pack channels with add_shuffle() if need be."
+            f"allowed_formats of '{self.name}' has none of {', '.join(each.name for each in LAYOUTS)}, the layouts of "
+            "Stoker's inputs and outputs. Allow one of them."
         )
 
     @property
-    def least_rank(self) -> int:
-        return _FORMATS[self.format]
+    def layout(self) -> Layout:
+        return LAYOUTS[self.format]
+
+    @property
+    def is_vectorised(self) -> bool:
+        return any(self.allowed_formats >> int(each) & 1 for each in LAYOUTS) and self.layout.lanes > 1
 
 
 @dataclass(eq=False)

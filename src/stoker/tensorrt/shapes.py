@@ -8,7 +8,6 @@ import onnx_ir as ir
 
 from stoker.errors import OptionError
 from stoker.runtime.tensorrt import DataType, volume
-from stoker.runtime.tensorrt.description import stored_shape
 from stoker.spelling import suggestion
 
 from .config import IBuilderConfig
@@ -30,9 +29,9 @@ def profile_shapes(network: INetworkDefinition, config: IBuilderConfig) -> list[
     if most > 1:
         rows = [tensor for tensor in inputs_of(network) if not tensor.broadcast_across_batch]
         profiles = [{tensor.name: [(size, *tensor.shape) for size in (1, most, most)] for tensor in rows}]
-    formats = {tensor.name: tensor.format for tensor in records.inputs}
+    layouts = {tensor.name: tensor.layout for tensor in records.inputs}
     return [
-        {name: [stored_shape(formats[name], shape) for shape in bounds] for name, bounds in profile.items()}
+        {name: [layouts[name].stored(shape) for shape in bounds] for name, bounds in profile.items()}
         for profile in profiles
     ]
 

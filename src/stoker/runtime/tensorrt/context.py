@@ -12,7 +12,7 @@ from ..errors import InputError, RunError, StokerError
 from ..host import address_of
 from .buffers import current
 from .callbacks import IProfiler, call_back
-from .description import Binding, Description, memory_order
+from .description import Binding, Description
 from .dims import Dims, InvalidDims, volume
 from .dtypes import to_numpy_dtype
 from .execution import Execution
@@ -173,9 +173,12 @@ class IExecutionContext(Reporter):
 
     @fails_with(InvalidDims())
     def get_tensor_strides(self, name: str) -> Dims:
+        """In elements, each of which holds all the lanes of a vectorised format."""
         binding = self._description.named(name)
-        shape = self._execution.shape(binding)
-        order = memory_order(binding.layout, len(shape))
+        shape, layout = list(self._execution.shape(binding)), binding.layout
+        if layout.lanes > 1:
+            shape[-layout.from_end] = layout.groups(binding.channels)
+        order = layout.order(len(shape))
         inner = ([shape[each] for each in order[order.index(axis) + 1 :]] for axis in range(len(shape)))
         return Dims(UNKNOWN if UNKNOWN in sizes else volume(sizes) for sizes in inner)
 

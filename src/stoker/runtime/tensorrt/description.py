@@ -9,21 +9,10 @@ from ..signature import unknown_name
 from ..tables import Shape, TensorInfo
 from .dtypes import from_numpy_dtype
 from .enums import DataType, ProfilingVerbosity, TensorFormat
+from .layouts import LAYOUTS, Layout
 
 HEADER_KEY = "tensorrt"
 """The entry of an engine's header in which `Builder` keeps what only this API needs."""
-
-_CHANNELS_FROM_END = {TensorFormat.HWC: 3, TensorFormat.DHWC: 4}
-
-
-def memory_order(layout: TensorFormat, rank: int) -> List[int]:
-    """The axes of a tensor, from the outermost in memory. Its shape is spelled channels first in every layout."""
-    order, channels = list(range(rank)), rank - _CHANNELS_FROM_END.get(layout, 1)
-    return order[:channels] + order[channels + 1 :] + [channels] if channels >= 0 else order
-
-
-def stored_shape(layout: TensorFormat, shape: Shape) -> Shape:
-    return tuple(shape[axis] for axis in memory_order(layout, len(shape)))
 
 
 class Binding(NamedTuple):
@@ -34,19 +23,23 @@ class Binding(NamedTuple):
     shape: Shape
     is_input: bool
     is_shape_input: bool
-    layout: TensorFormat
+    format: TensorFormat
+    channels: int  # Only where the format pads them.
     is_batched: bool
+
+    @property
+    def layout(self) -> Layout:
+        return LAYOUTS[self.format]
 
     @property
     def is_dynamic(self) -> bool:
         return UNKNOWN in self.shape
 
     def to_engine(self, shape: Shape, batch_size: int) -> Shape:
-        return (batch_size,) * self.is_batched + stored_shape(self.layout, shape)
+        return (batch_size,) * self.is_batched + self.layout.stored(shape)
 
     def from_engine(self, shape: Shape) -> Shape:
-        row = shape[self.is_batched :]
-        return tuple(size for _, size in sorted(zip(memory_order(self.layout, len(row)), row)))
+        return self.layout.spelled(shape[self.is_batched :], self.channels)
 
 
 class Description:
@@ -83,8 +76,9 @@ class Description:
             raise StokerError(f"tensor '{tensor.name}' cannot be bound. {error} {advice}") from None
         shape = tuple(UNKNOWN if isinstance(size, str) else size for size in tensor.shape)
         layout = TensorFormat(self.notes.get("formats", {}).get(tensor.name, 0))
+        channels = self.notes.get("channels", {}).get(tensor.name, 0)
         is_batched = (self.max_batch_size or 1) > 1 and tensor.name not in self.notes["broadcast"]
-        binding = Binding(tensor.name, dtype, shape, is_input, is_shape_input, layout, is_batched)
+        binding = Binding(tensor.name, dtype, shape, is_input, is_shape_input, layout, channels, is_batched)
         return binding._replace(shape=binding.from_engine(shape))
 
     def find(self, name: str) -> Optional[Binding]:

@@ -28,6 +28,7 @@ from .enums import (
 )
 from .execution import Execution
 from .inspector import EngineInspector, type_name
+from .layouts import LAYOUTS
 from .logger import ILogger
 from .memory import IHostMemory
 from .plugin_calls import check_plugins
@@ -221,17 +222,18 @@ class ICudaEngine(Reporter):
 
     @fails_with(TensorFormat.LINEAR)
     def get_tensor_format(self, name: str, profile_index: int = 0) -> TensorFormat:
-        return self._description.named(name).layout
+        return self._description.named(name).format
 
     def get_tensor_format_desc(self, name: str, profile_index: int = 0) -> str:
-        layout = "Row major linear" if self.get_tensor_format(name) is TensorFormat.LINEAR else "Channel major"
-        return f"{layout} {type_name(to_numpy_dtype(self.get_tensor_dtype(name)).name)} format"
+        layout = LAYOUTS[self.get_tensor_format(name)]
+        return f"{layout.title} {type_name(to_numpy_dtype(self.get_tensor_dtype(name)).name)} format"
 
     def get_tensor_vectorized_dim(self, name: str, profile_index: int = 0) -> int:
-        return -1
+        layout = LAYOUTS[self.get_tensor_format(name)]
+        return len(self.get_tensor_shape(name)) - layout.from_end if layout.lanes > 1 else -1
 
     def get_tensor_components_per_element(self, name: str, profile_index: int = 0) -> int:
-        return 1
+        return LAYOUTS[self.get_tensor_format(name)].lanes
 
     def get_tensor_bytes_per_component(self, name: str, profile_index: int = 0) -> int:
         return to_numpy_dtype(self.get_tensor_dtype(name)).itemsize

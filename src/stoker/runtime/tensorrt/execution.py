@@ -95,6 +95,7 @@ class Execution:
             return
         self.is_steady = False
         try:
+            _check_channels(binding, shape)
             self.context.set_shape(name, binding.to_engine(shape, self.batch_size))
         except InputError as error:
             # Scripts ignore the refusal, and running on the earlier shape would look like a result.
@@ -262,3 +263,9 @@ class Execution:
                 if addresses.get(binding.name) and not binding.is_dynamic:
                     shape = binding.to_engine(binding.shape, batch_size)
                     RawTensor(addresses[binding.name], to_numpy_dtype(binding.dtype), shape, self.gpu).poison(stream)
+
+
+def _check_channels(binding: Binding, shape: Shape) -> None:
+    """The engine sees only the padded number."""
+    if binding.channels and (len(shape) != len(binding.shape) or shape[-binding.layout.from_end] != binding.channels):
+        raise InputError(f"'{binding.name}' cannot have the shape {list(shape)}: it takes {list(binding.shape)}.")

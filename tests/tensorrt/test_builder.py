@@ -86,7 +86,7 @@ def test_an_idle_setting_is_read_back_and_warns_once(bench):
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        (lambda b: setattr(b.network.get_input(0), "allowed_formats", 1 << trt.TensorFormat.HWC8), "LINEAR"),
+        (lambda b: setattr(b.network.get_input(0), "allowed_formats", 1 << trt.TensorFormat.DLA_HWC4), "LINEAR"),
         (lambda b: setattr(b.network.get_input(0), "dtype", trt.int8), "add_quantize"),
         (lambda b: setattr(b.config, "engine_capability", trt.EngineCapability.SAFETY), "SAFETY"),
         (lambda b: setattr(b.config, "plugins_to_serialize", ["libmine.so"]), "Python plugin"),

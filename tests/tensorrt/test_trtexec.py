@@ -122,7 +122,7 @@ def test_int8_makes_up_ranges_unless_it_has_a_cache_and_pins_hold(run):
         ([MODEL, "--shapes=x:1x3"], 'Cannot find input tensor with name "x"'),
         ([MODEL, "--minShapes=image:2x3x8x8", "--optShapes=image:1x3x8x8"], "inconsistent"),
         ([MODEL, IMAGE, "--layerPrecisions=nothing*:fp32"], "Cannot find layer"),
-        ([MODEL, IMAGE, "--inputIOFormats=fp16:hwc8"], "LINEAR"),
+        ([MODEL, IMAGE, "--inputIOFormats=fp16:dla_hwc4"], "LINEAR"),
         ([MODEL, "--plugins=libmine.so"], "Python plugin"),
         ([MODEL, "--sparsity=force"], "overwrites weights"),
         (["--loadEngine=model.onnx"], "not a Stoker engine"),

@@ -11,6 +11,7 @@ import numpy as np
 
 from stoker import runtime
 from stoker.bundle.expectations import expectations
+from stoker.bundle.nvinfer import running_files
 from stoker.errors import UnsupportedError
 from stoker.files.overwriting import RECORD, File, OutputFolder
 from stoker.ir.dtypes import Array
@@ -21,6 +22,7 @@ from stoker.plan.graph_format import read_model
 from stoker.runtime import Engine
 from stoker.runtime.abi import DLA_RUN, DLA_VERDICT
 from stoker.runtime.engine_file import is_same_file
+from stoker.runtime.host_calls import PLUGIN_CALL
 from stoker.runtime.selftest import MODEL_FILE, pack
 
 _HERE = Path(__file__).parent
@@ -42,6 +44,11 @@ def write_bundle(
     """
     model = read_model(engine.file)
     for node in model.graph.walk():
+        if isinstance(node.primitive, HostCall) and node.primitive.name == PLUGIN_CALL:
+            raise UnsupportedError(
+                "the engine uses a plugin, which a bundle cannot hold.\n"
+                "  For a C++ plugin, write the libraries for the board: stoker sdk DIR --compiler aarch64-linux-gnu-g++"
+            )
         if isinstance(node.primitive, HostCall) and node.primitive.name not in (DLA_RUN, DLA_VERDICT):
             raise UnsupportedError(
                 f"the engine calls the Python function '{node.primitive.name}', which a bundle cannot hold.\n"
@@ -73,5 +80,4 @@ def _copied() -> Iterator[tuple[str, bytes]]:
     source = Path(runtime.__file__).parent
     for path in sorted(source.rglob("*.py")):
         yield f"stoker_runtime/{path.relative_to(source)}", path.read_bytes()
-    for path in sorted((_HERE / "c").iterdir()):
-        yield f"c/{path.name}", path.read_bytes()
+    yield from running_files().items()

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from stoker import StokerError, __version__
-from stoker.cli import build, bundle, check, dla, generate, inspect, run, serve, verify
+from stoker.cli import build, bundle, check, dla, generate, inspect, run, sdk, serve, verify
 from stoker.cli.console import logging_to_console, plain
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -23,6 +23,7 @@ for command in (
     inspect.inspect,
     dla.dla,
     bundle.bundle,
+    sdk.sdk,
     serve.serve,
     generate.generate,
 ):

@@ -36,6 +36,7 @@ from stoker.plan.lifetimes import launched_buffers
 from stoker.plan.memory import Memory
 from stoker.plan.shapes import Shapes
 from stoker.runtime.abi import DLA_RUN, DLA_VERDICT, Request, Space, Word
+from stoker.runtime.host_calls import PLUGIN_CALL
 from stoker.runtime.tables import Pick
 
 
@@ -216,7 +217,9 @@ class StepWriter(Emitter):
     def _call(self, call: Call) -> None:
         for output in call.outputs:
             self.memory.reserve(self, output)
-        self.add(Kind.WAIT)
+        attributes = json.loads(call.attributes or "{}")
+        if not (call.name == PLUGIN_CALL and attributes.get("is_on_stream")):
+            self.add(Kind.WAIT)
         if call.name in (DLA_RUN, DLA_VERDICT):
             verdict = self.ledger.new_words(1)
             self.add(Kind.SERVE, Request.DLA, len(self.details["calls"]), verdict, 0)
@@ -227,7 +230,6 @@ class StepWriter(Emitter):
         else:
             self.add(Kind.SERVE, Request.CALL, len(self.details["calls"]), 0, 0)
         inputs, outputs = ([self._place(each, each.shape) for each in side] for side in (call.inputs, call.outputs))
-        attributes = json.loads(call.attributes or "{}")
         self.details["calls"].append(
             {"name": call.name, "attributes": attributes, "inputs": inputs, "outputs": outputs}
         )

@@ -10,6 +10,8 @@ from .program import Program
 from .state import State
 from .tensors import locate
 
+PLUGIN_CALL = "tensorrt.plugin"
+
 REGISTERED: Dict[str, Callable[..., Any]] = {}
 """The callbacks of `stoker.register_operator`, for every engine in the process."""
 

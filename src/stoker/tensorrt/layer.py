@@ -178,14 +178,16 @@ class Setting:
         return operator.index(value)
 
 
-def alias(name: str, *also_written: str) -> Any:
+class Alias(property):
     """Another name for a setting."""
 
+
+def alias(name: str, *also_written: str) -> Any:
     def write(view: ILayer, value: object) -> None:
         for each in (name, *also_written):
             setattr(view, each, value)
 
-    return property(lambda view: getattr(view, name), write)
+    return Alias(lambda view: getattr(view, name), write)
 
 
 def settings_for(kind: LayerType, given: dict[str, Any]) -> dict[str, Any]:

@@ -15,10 +15,17 @@ from stoker.ir.primitives import HostCall
 from stoker.ir.sizes import LARGEST, Size, Symbol
 from stoker.ir.trace import emit_all
 from stoker.onnx.axes import extents
-from stoker.runtime.tensorrt import DimensionOperation, DynamicPluginTensorDesc, PluginCapabilityType, PluginTensorDesc
+from stoker.runtime.host_calls import PLUGIN_CALL
+from stoker.runtime.tensorrt import (
+    DimensionOperation,
+    DynamicPluginTensorDesc,
+    IPluginV3,
+    PluginCapabilityType,
+    PluginTensorDesc,
+)
 from stoker.runtime.tensorrt.dtypes import from_numpy_dtype, to_numpy_dtype
 from stoker.runtime.tensorrt.plugin.definitions import DecoratedPlugin
-from stoker.runtime.tensorrt.plugin_calls import CALL_NAME, blaming, recreate
+from stoker.runtime.tensorrt.plugin_calls import blaming, recreate
 
 _OPERATIONS: dict[DimensionOperation, Callable[[Size, Size], Size]] = {
     DimensionOperation.SUM: operator.add,
@@ -34,6 +41,12 @@ _OPERATIONS: dict[DimensionOperation, Callable[[Size, Size], Size]] = {
 
 IN_NETWORKS: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 """The plugins that networks hold, by their record. Any other is made again by its creator."""
+
+
+class CompiledPlugin(IPluginV3):
+    """A C++ program's plugin. It works on the engine's stream alone, and is serialised only once it is configured."""
+
+    configured_record = ""
 
 
 class IDimensionExpr:
@@ -92,8 +105,10 @@ def trace_plugin(*operands: Value, record: str, shape_input_count: int, node_nam
         )
         _configure(build, [x.type for x in inputs], types)
         tactic = next(iter(build.get_valid_tactics() or ()), 0)
-    attributes = json.dumps({"name": node_name, "record": record, "tactic": int(tactic)})
-    outputs = emit_all(HostCall(CALL_NAME, attributes, types), *inputs)
+    attributes = {"name": node_name, "record": record, "tactic": int(tactic)}
+    if isinstance(plugin, CompiledPlugin):
+        attributes |= {"record": plugin.configured_record, "is_on_stream": True}
+    outputs = emit_all(HostCall(PLUGIN_CALL, json.dumps(attributes), types), *inputs)
     written = {
         symbol: sizes.clamp(control.read_size(outputs[index], name="size"), 0, upper)
         for symbol, (index, upper) in builder._declared.items()

@@ -1,7 +1,9 @@
 """The precision that a config permits, with INT8's ranges and the layers' pins."""
 
 import logging
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import onnx_ir as ir
@@ -14,7 +16,7 @@ from stoker.quantize.layers import has_quantized_nodes
 from stoker.quantize.nesting import values_of
 from stoker.quantize.statistics import PERCENTILE
 from stoker.runtime import cuda
-from stoker.runtime.tensorrt import BuilderFlag, CalibrationAlgoType
+from stoker.runtime.tensorrt import BuilderFlag, CalibrationAlgoType, IInt8Calibrator
 from stoker.runtime.tensorrt.buffers import current
 from stoker.runtime.tensorrt.callbacks import call_back
 from stoker.runtime.tensors import RawTensor
@@ -32,6 +34,17 @@ _PERMISSIONS = {"int8": BuilderFlag.INT8, "fp16": BuilderFlag.FP16, "bf16": Buil
 _METHODS = {CalibrationAlgoType.MINMAX_CALIBRATION: "minmax", CalibrationAlgoType.LEGACY_CALIBRATION: "percentile"}
 _FIRST_SM_WITH_TF32 = 80
 _log = logging.getLogger("stoker")
+
+BatchLayouts = Mapping[str, tuple[Any, tuple[int, ...]]]
+"""The type and shape of each input."""
+
+
+class ArrayCalibrator(IInt8Calibrator, ABC):
+    """One whose addresses mean nothing in this process, so that it gives the arrays themselves."""
+
+    @abstractmethod
+    def read_batch(self, layouts: BatchLayouts) -> dict[str, Any]:
+        """Empty once the data has run out."""
 
 
 def precision_options(
@@ -126,7 +139,7 @@ def _calibration_cache(network: INetworkDefinition, config: IBuilderConfig, mode
 
 
 def _batches(network: INetworkDefinition, config: IBuilderConfig, model: ir.Model) -> Iterator[dict[str, Any]]:
-    calibrator, inputs, gpu = config.int8_calibrator, inputs_of(network), cuda.find_gpu()
+    calibrator, inputs = config.int8_calibrator, inputs_of(network)
     profile = config.get_calibration_profile() or next(iter(config._profiles), None)
     batch_size = call_back(calibrator, "get_batch_size") or 1
     is_implicit = network.has_implicit_batch_dimension
@@ -139,18 +152,25 @@ def _batches(network: INetworkDefinition, config: IBuilderConfig, model: ir.Mode
             raise OptionError(f"calibration needs the shape of '{tensor.name}'. Add an optimization profile for it.")
         shape = bounds[1] if bounds else tuple(batch_size if size < 0 else size for size in tensor.shape)
         layouts[tensor.name] = dtypes[tensor.name], (batch_size, *shape) if tensor.name in batched else shape
-    while addresses := call_back(calibrator, "get_batch", list(layouts)):
-        if len(addresses) != len(layouts) or not all(map(int, addresses)):
-            raise OptionError(f"the calibrator's get_batch() must give an address for each of {list(layouts)}.")
-        with current(gpu):
-            if gpu is not None:
-                gpu.driver.call("cuCtxSynchronize")  # The calibrator may have copied on a stream of its own.
-            batch = {
-                name: RawTensor(int(address), *layout, gpu).read()
-                for (name, layout), address in zip(layouts.items(), addresses, strict=True)
-            }
+    read = calibrator.read_batch if isinstance(calibrator, ArrayCalibrator) else partial(_read_batch, calibrator)
+    while batch := read(layouts):
         if batched and network._network.max_batch_size == 1:  # The model then has no batch axis.
             for row in range(batch_size):
                 yield {name: array[row] if name in batched else array for name, array in batch.items()}
         else:
             yield batch
+
+
+def _read_batch(calibrator: Any, layouts: BatchLayouts) -> dict[str, Any]:
+    addresses, gpu = call_back(calibrator, "get_batch", list(layouts)), cuda.find_gpu()
+    if not addresses:
+        return {}
+    if len(addresses) != len(layouts) or not all(map(int, addresses)):
+        raise OptionError(f"the calibrator's get_batch() must give an address for each of {list(layouts)}.")
+    with current(gpu):
+        if gpu is not None:
+            gpu.driver.call("cuCtxSynchronize")  # The calibrator may have copied on a stream of its own.
+        return {
+            name: RawTensor(int(address), *layout, gpu).read()
+            for (name, layout), address in zip(layouts.items(), addresses, strict=True)
+        }

@@ -47,6 +47,7 @@ struct stoker_context {
     stoker_engine *engine;
     block *blocks;
     binding *bindings;
+    void *listener; /* For a layer on top that answers some of the plan's requests itself. */
     int is_resolved, is_busy, has_started;
     int64_t capacity; /* 0 unless it is a sequence. */
     int has_stepped, has_result;

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..abi import Word
 from ..errors import RunError, StokerError
-from ..host_calls import ON_ADDRESSES
+from ..host_calls import ON_ADDRESSES, PLUGIN_CALL
 from ..program import Program
 from ..state import State
 from ..tensors import RawTensor
@@ -17,8 +17,6 @@ from .buffers import Block
 from .dtypes import from_numpy_dtype
 from .enums import PluginCapabilityType, PluginFieldType, TensorRTPhase
 from .plugins import DynamicPluginTensorDesc, PluginField, PluginFieldCollection, PluginTensorDesc, get_plugin_registry
-
-CALL_NAME = "tensorrt.plugin"
 
 
 @contextlib.contextmanager
@@ -64,7 +62,7 @@ def recreate(record: str) -> Any:
 
 def check_plugins(program: Program) -> None:
     for call in program.details["calls"]:
-        if call["name"] == CALL_NAME:
+        if call["name"] == PLUGIN_CALL:
             _creator_for(call["attributes"]["record"])
 
 
@@ -107,4 +105,4 @@ def _call(
         instances[number].run(state, inputs, outputs)
 
 
-ON_ADDRESSES[CALL_NAME] = _call
+ON_ADDRESSES[PLUGIN_CALL] = _call

@@ -1,0 +1,1 @@
+"""TensorRT's C++ API: writing its headers and libraries, and the process that builds engines for it."""

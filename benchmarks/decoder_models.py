@@ -1,7 +1,8 @@
-"""A Llama with seeded weights, spelt as exporters spell it, with its cache as inputs and outputs."""
+"""Models with seeded weights: a Llama as exporters spell it, and bare products."""
 
 from typing import NamedTuple
 
+import ml_dtypes
 import numpy as np
 import onnx
 import onnx_ir
@@ -94,3 +95,21 @@ def step_inputs(shape, batch=1, past=1023):
     names = [f"past_{kind}{at}" for at in range(shape.layers) for kind in ("key", "value")]
     feed = {"ids": np.arange(batch).reshape(batch, 1) + 7, "cos": np.cos(angles), "sin": np.sin(angles)}
     return feed | {name: random.standard_normal(cache, np.float32) for name in names}
+
+
+def matmuls(count, is_blocked):
+    """One row through products of 2048 x 3072 and 3072 x 2048 weights by turns: float32, or INT4 in blocks of 32."""
+    random, nodes, arrays = np.random.default_rng(0), [], {}
+    for at in range(count):
+        depth, width = (3072, 2048) if at % 2 else (2048, 3072)
+        if is_blocked:
+            arrays[f"q{at}"] = random.integers(-8, 8, (depth, width), np.int8).astype(ml_dtypes.int4)
+            arrays[f"s{at}"] = random.standard_normal((depth // 32, width), np.float32) / 200
+            nodes.append(f"w{at} = DequantizeLinear<axis=0, block_size=32>(q{at}, s{at})")
+        else:
+            arrays[f"w{at}"] = random.standard_normal((depth, width), np.float32) / 50
+        nodes.append(f"x{at + 1} = MatMul(x{at or ''}, w{at})")
+    text = f"""<ir_version: 10, opset_import: ["": 21]> g (float[1,2048] x) => (x{count}) {{ {" ".join(nodes)} }}"""
+    model = onnx.parser.parse_model(text)
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(array, name) for name, array in arrays.items())
+    return model

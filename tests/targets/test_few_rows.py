@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
+from tests.support import decoders
 from tests.support.onnx_models import assert_matches, assert_same, build, floats, parse
 
 GATED = """n = LayerNormalization(x, gain)  g = MatMul(n, a)  s = Sigmoid(g)  t = Mul(g, s)  u = MatMul(n, b)
@@ -86,3 +87,10 @@ def test_few_queries_attend_to_the_keys_within_a_length(device, precision, toler
             weights = np.exp(q[at].astype(float) @ k[at, :, :length].repeat(2, 0).swapaxes(1, 2) / 24**0.5)
             expected[at] = weights / weights.sum(2, keepdims=True) @ v[at, :, :length].repeat(2, 0)
         assert_same(engine.run({"q": q, "k": k, "v": v, "lengths": np.array(lengths)}), {"y": expected}, tolerance)
+
+
+@pytest.mark.parametrize("spelling", ["concat", "group_query"])
+def test_a_steps_writes_to_the_cache_share_a_launch(cuda, spelling):
+    engine = build(decoders.decoder(spelling), device="cuda", state="auto")
+    shared = [layer for layer in engine.layers if "side by side" in layer["tactic"]]
+    assert [layer["kernels"] for layer in shared] == [1]

@@ -29,6 +29,7 @@ from stoker.loops.kernels import THREADS
 from stoker.loops.steps import Layer, Preparation, walk_steps
 from stoker.onnx.importer import import_model
 from stoker.onnx.reading import read_model
+from stoker.optimize.horizontal import fuse_horizontally
 from stoker.optimize.memory import in_file
 from stoker.optimize.precision import choose_widths
 from stoker.optimize.precision_weights import round_weights
@@ -188,6 +189,8 @@ def _schedule_for(processor: Processor, model: Model, profiles: Sequence[Profile
     graph = expand_composites(with_native_float8(model.graph) if target.has_float8 else model.graph)
     graph, widths = choose_widths(graph, precision, target.device, options.peaks)
     program = schedule(dataclasses.replace(model, graph=graph), hints, widths)
+    if target.room_beside:
+        program = dataclasses.replace(program, steps=fuse_horizontally(program.steps, hints, target.room_beside))
     return Scheduled(processor, graph, program, points)
 
 

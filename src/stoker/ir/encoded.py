@@ -5,6 +5,7 @@ So the portable graph holds the codes. Kernels decode them as they load, or a re
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
 
 from stoker.ir import primitives as p
@@ -19,6 +20,7 @@ STEPS = (p.Map, p.View, p.Reshape, p.Gather, p.Concat, p.Pad)
 
 _MOST_STEPS = 40
 _MOST_GROWTH = 4
+_is_decoded: weakref.WeakKeyDictionary[Value, bool] = weakref.WeakKeyDictionary()
 
 
 def starts_decoding(primitive: Primitive, inputs: Sequence[Value]) -> bool:
@@ -63,8 +65,10 @@ def derivation(value: Value) -> Graph | None:
 
 def is_decoded(value: Value) -> bool:
     """Whether it is a constant that was left unfolded for the sake of its codes."""
-    graph = derivation(value)
-    return graph is not None and any(starts_decoding(node.primitive, node.inputs) for node in graph.nodes)
+    if value not in _is_decoded:
+        nodes = graph.nodes if (graph := derivation(value)) else ()
+        _is_decoded[value] = any(starts_decoding(node.primitive, node.inputs) for node in nodes)
+    return _is_decoded[value]
 
 
 def derived_array(value: Value) -> Array | None:

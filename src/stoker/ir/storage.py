@@ -52,6 +52,15 @@ def stored_dtype(constant: Value) -> DType:
     return _stored_dtypes[constant]
 
 
+def rounded_constant(constant: Value, half: DType) -> Value:
+    """A float32 constant with the nearest values that a 16-bit type holds."""
+    assert constant.array is not None
+    with np.errstate(over="ignore"):
+        rounded = Value(constant.type, array=constant.array.astype(half).astype(FLOAT32), names=list(constant.names))
+    _stored_dtypes[rounded] = half
+    return rounded
+
+
 def _shifts(dtype: DType) -> tuple[range, np.uint8]:
     return range(0, 8, SUB_BYTE[dtype]), np.uint8((1 << SUB_BYTE[dtype]) - 1)
 

@@ -101,6 +101,8 @@ class Region(abc.ABC):
     """An attention's."""
     recurrence: Recurrence | None = None
     """A Loop's. Its operands are the constant weights of the phases, and it has no epilogue."""
+    are_apart: bool = False
+    """Whether its nests may run at the same time."""
     gates: int = 1
     """Into how many equal parts the epilogue divides N. It sees the same column of each, as a `Gate`."""
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 from stoker.ir import primitives as p
 from stoker.ir.dtypes import FLOAT16, FLOAT32, HALVES, Array, DType
 from stoker.ir.graph import Graph, Node, Value
-from stoker.ir.storage import LEAST_COMPRESSED
+from stoker.ir.storage import LEAST_COMPRESSED, rounded_constant
 from stoker.ir.trace import emit, retrace
 from stoker.optimize.flow import graphs_in, is_anchor
 from stoker.optimize.precision import choose_widths
@@ -23,7 +24,9 @@ def round_weights(graph: Graph, precision: str, device: str, peaks: Mapping[str,
         return graph
     # A CPU that has no 16-bit arithmetic rounds where a GPU would.
     uses = _uses(*choose_widths(expand_composites(graph), precision, "cuda", peaks))
-    rounded = {x: _rounded(x, *dtypes) for x, dtypes in uses.items() if len(dtypes) == 1 and dtypes <= HALVES}
+    halves = {x: dtype for x, dtypes in uses.items() for dtype in dtypes if dtypes <= HALVES and len(dtypes) == 1}
+    with ThreadPoolExecutor() as pool:
+        rounded = dict(zip(halves, pool.map(rounded_constant, halves, halves.values()), strict=True))
 
     def visit(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value] | None:
         if rounded.keys().isdisjoint(inputs):
@@ -54,9 +57,3 @@ def _rows_fit_fp16(table: Array) -> bool:
     """A row of an embedding may be normalised by itself, so each must keep its digits."""
     peaks, limits = np.maximum(table.max(-1), -table.min(-1)), np.finfo(FLOAT16)
     return bool(((peaks == 0) | ((peaks >= limits.smallest_normal) & (peaks <= limits.max))).all())
-
-
-def _rounded(x: Value, half: DType) -> Value:
-    assert x.array is not None
-    with np.errstate(over="ignore"):
-        return Value(x.type, array=x.array.astype(half).astype(FLOAT32), names=list(x.names))

@@ -136,7 +136,23 @@ class NestRegion(_Region):
 
     @functools.cached_property
     def key(self) -> str:
-        return fingerprint(self._nests, self._hints)
+        return fingerprint((self._nests, self.are_apart), self._hints)
+
+
+class SideBySide(NestRegion):
+    """Regions of which none touches what another writes."""
+
+    are_apart = True
+
+    def __init__(self, parts: Sequence[NestRegion]) -> None:
+        last = parts[-1]
+        self.origin = Origin(tuple({name: None for part in parts for name in part.origin.nodes}), last.origin.pins)
+        self.name = " + ".join(self.origin.nodes) or last.name
+        self.anchor, self.operands, self.precision = None, (), last.precision
+        self.shape, self.accumulator_dtype = last.shape, last.accumulator_dtype
+        self.tensors = tuple(tensor for part in parts for tensor in part.tensors)
+        self._placement, self._hints = last.result, last._hints
+        self._nests = tuple(nest for part in parts for nest in part.nests)
 
 
 class RowRegion(_Region):

@@ -194,7 +194,9 @@ class _Scheduler:
         placement = self._place(node.output, order)
         if node not in self.parts:
             self.parts[node] = dict(reversed(list(zip(node.inputs, _parts(node, placement), strict=True))))
-        return self.parts[node][value] if placement.buffer.dtype == dtype else None
+        # What only an output takes would gain nothing by being narrower on its way there.
+        is_final = placement.buffer.storage is Storage.OUTPUT and len(self.users[value]) == 1
+        return self.parts[node][value] if placement.buffer.dtype == dtype or is_final else None
 
     def _new_buffers(self, values: Sequence[Value]) -> tuple[Buffer, ...]:
         placements = [laid_out(value, value.dtype) for value in values]
@@ -341,7 +343,11 @@ class _Scheduler:
             if self.memory.placements.get(part) != place
             for nest in self._filling(part, place, lowering)
         ]
-        return NestRegion(nests, [*lowering.nodes, node], node.output, placement, self.hints) if nests else None
+        if not nests:
+            return None
+        region = NestRegion(nests, [*lowering.nodes, node], node.output, placement, self.hints)
+        region.are_apart = len(nests) > 1 and placement.buffer not in region.reads
+        return region
 
     def _reads(self, value: Value, buffer: Buffer) -> bool:
         element = Lowering(self.memory.locate).at(value, Space.over(value.shape).index)

@@ -1,12 +1,14 @@
 """One kernel of each kind compiles with the Triton that is installed, and has the instructions that it is there for."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 from stoker.ir import functions, shaping
 from stoker.ir.narrow import FLOAT8, convert
 from stoker.ir.primitives import Attention, MatMul
-from stoker.ir.trace import emit
+from stoker.ir.trace import constant, emit
+from stoker.onnx.ops.quantization import dequantize_linear
 from tests.support.gpu_templates import Problem, conv, weights
 
 pytest.importorskip("triton")
@@ -33,6 +35,16 @@ def in_float8(x):
     return emit(MatMul(np.dtype("f")), convert(x, FLOAT8), convert(weights(256, 128), FLOAT8))
 
 
+def in_four_bits(x):
+    codes = constant(np.ones((256, 128), ml_dtypes.int4))
+    return functions.matmul(x, dequantize_linear(codes, weights(8, 128), axis=0, block_size=32))
+
+
+def one_query(x):
+    keys = shaping.reshape(x, (1, 1, 256, 64))
+    return emit(Attention(0.1, False), shaping.narrow(keys, 2, 0, 1), keys, keys)
+
+
 @pytest.mark.parametrize(
     ("function", "options", "tactic", "instruction"),
     [
@@ -43,6 +55,9 @@ def in_float8(x):
         (in_float8, {}, "warp-specialized$", "f32.e4m3.e4m3"),
         (lambda x: emit(Attention(0.1, False), *[shaping.reshape(x, (1, 4, 64, 64))] * 3), {}, "attention 64", "wgmma"),
         (grouped, {}, "halo", "a_shift"),
+        (lambda x: in_four_bits(shaping.narrow(x, 0, 0, 1)), {}, "gemv", "lop3"),
+        (in_four_bits, {}, r"\d decoding", "lop3"),
+        (one_query, {}, "split-kv", "ex2"),
     ],
 )
 def test_a_main_loop_compiles(function, options, tactic, instruction):

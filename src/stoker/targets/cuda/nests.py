@@ -13,12 +13,12 @@ from stoker.loops.nests import Nest, count_of
 from stoker.loops.partials import long_reductions
 from stoker.targets.cuda.gpus import GpuModel
 from stoker.targets.cuda.guards import fast_guard
-from stoker.targets.cuda.pointwise import write_pointwise
+from stoker.targets.cuda.pointwise import write_pointwise, write_side_by_side
 from stoker.targets.cuda.reduction import partial_buffers, write_reduction
 from stoker.targets.cuda.tiling import PointwiseTiling, ReductionTiling, Tiling, chunk_tilings, tilings
 from stoker.targets.cuda.writer import KernelWriter
 
-_BRIEF_STEPS = 8192
+_BRIEF_STEPS, _MOST_BESIDE = 8192, 16384
 """For each multiprocessor."""
 
 
@@ -63,6 +63,18 @@ def nest_candidates(nests: Sequence[Nest], hints: Mapping[Symbol, int], gpu: Gpu
             cost * (1 + rank / 16),
             guard,
             sizes.total(scratch),
+        )
+
+
+def side_by_side_candidates(nests: Sequence[Nest], hints: Mapping[Symbol, int], gpu: GpuModel) -> Iterator[Candidate]:
+    """One launch for nests that may run at the same time, if all are pointwise and none is large."""
+    guard, work = _guard(nests), [size_hint(nest.work, hints) for nest in nests]
+    chosen = [first for nest in nests if isinstance(first := tilings(nest, hints, gpu)[0], PointwiseTiling)]
+    if len(chosen) == len(nests) and guard.condition != 0 and max(work) <= _MOST_BESIDE * gpu.multiprocessors:
+        new_writer = functools.partial(KernelWriter, "pointwise", gpu, int32=True, aligned=guard.aligned, yields=True)
+        seconds = gpu.seconds_to_move(4 * sum(work))
+        yield Candidate(
+            "pointwise side by side", lambda: [write_side_by_side(new_writer(), nests, chosen)], seconds, guard
         )
 
 

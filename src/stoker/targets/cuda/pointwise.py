@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 
 from stoker.ir import sizes
 from stoker.ir.dtypes import FLOATS
 from stoker.ir.operations import identity_of
+from stoker.ir.sizes import Size
 from stoker.loops import scalars
 from stoker.loops.kernels import Launch
 from stoker.loops.nests import Nest, count_of
@@ -20,11 +22,27 @@ from stoker.targets.cuda.writer import KernelWriter
 
 
 def write_pointwise(writer: KernelWriter, nest: Nest, tiling: PointwiseTiling) -> Launch:
-    scope = writer.body
-    scope.approximable = approximable_parts(nest.stores)
-    counts = [sizes.ceil_div(count_of(group), step) for group, step in zip(tiling.groups, tiling.block, strict=True)]
+    _write(writer.body, nest, tiling, "tl.program_id(0)")
+    return writer.launch((sizes.product(_block_counts(tiling)),), warps=tiling.warps, contracts=False)
+
+
+def write_side_by_side(writer: KernelWriter, nests: Sequence[Nest], tilings: Sequence[PointwiseTiling]) -> Launch:
+    """One kernel, in which each nest has a range of the blocks."""
+    body, ends = writer.body, list(sizes.running_totals(sizes.product(_block_counts(each)) for each in tilings))
+    for nest, tiling, start, stop in zip(nests, tilings, ends, ends[1:], strict=False):
+        block = body.block.value(f"tl.program_id(0) - {body.size(start)}")
+        _write(body.nested(f"if ({block} >= 0) & ({block} < {body.size(stop - start)}):"), nest, tiling, block)
+    return writer.launch((ends[-1],), warps=min(each.warps for each in tilings), contracts=False)
+
+
+def _block_counts(tiling: PointwiseTiling) -> list[Size]:
+    return [sizes.ceil_div(count_of(group), step) for group, step in zip(tiling.groups, tiling.block, strict=True)]
+
+
+def _write(scope: Scope, nest: Nest, tiling: PointwiseTiling, block: str) -> None:
+    scope.approximable, counts = approximable_parts(nest.stores), _block_counts(tiling)
     positions = []
-    for dimension, (number, step) in enumerate(zip(program_index(scope, counts), tiling.block, strict=True)):
+    for dimension, (number, step) in enumerate(zip(program_index(scope, counts, block), tiling.block, strict=True)):
         text = scope.block.value(f"{number} * {step} + {lanes(scope, step, dimension, len(counts))}")
         scope, flat = flattened(scope, tiling.groups[dimension], text, step)
         positions.append(Term(text, frozenset({flat})))
@@ -38,7 +56,6 @@ def write_pointwise(writer: KernelWriter, nest: Nest, tiling: PointwiseTiling) -
     if nest.ordered:
         # The thread that loads an element next may not be the one that stored it.
         scope.block.line("tl.debug_barrier()")
-    return writer.launch((sizes.product(counts),), warps=tiling.warps, contracts=False)
 
 
 def _one_by_one(scope: Scope, over: Nest | Reduction) -> Scope:

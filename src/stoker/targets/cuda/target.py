@@ -25,7 +25,7 @@ from stoker.targets.cuda.gemm.cublaslt import library_candidate
 from stoker.targets.cuda.gemm.operands import has_headroom
 from stoker.targets.cuda.gpus import GpuModel
 from stoker.targets.cuda.kernel import GpuKernel, TritonKernel
-from stoker.targets.cuda.nests import nest_candidates, render_nest
+from stoker.targets.cuda.nests import nest_candidates, render_nest, side_by_side_candidates
 from stoker.targets.cuda.poisoning import poison_launch
 from stoker.targets.cuda.recurrence.search import recurrence_candidates
 from stoker.targets.cuda.sequences import sequence_candidates
@@ -77,6 +77,7 @@ class CudaTarget(Target):
 
     def candidates(self, region: Region, hints: Mapping[Symbol, int]) -> Iterator[Candidate]:
         if region.anchor is None:
+            yield from side_by_side_candidates(region.nests, hints, self.model) if region.are_apart else ()
             yield from nest_candidates(region.nests, hints, self.model)
         elif region.recurrence is not None:
             yield from recurrence_candidates(region, region.recurrence, self._setting(region, hints))

@@ -61,9 +61,9 @@ def split_kv_candidates(
     depth, width = (max(power_of_two(sizes.bounds(x.shape[3])[1], _WIDEST), LEAST) for x in (k, v))
     height, arithmetic = max(power_of_two(setting.hint(rows), _MOST_ROWS), LEAST), arithmetic.unsplit()
     longest = max(power_of_two(_STEP_BYTES // ((depth + width) * operand_bytes(arithmetic)), 128), LEAST)
-    filling = power_of_two(setting.gpu.multiprocessors / heads, _MOST_SPLITS)
+    filling = max(power_of_two(setting.gpu.multiprocessors / heads, _MOST_SPLITS), 2)
     seconds = setting.gpu.seconds_to_move(heads * keys * (depth + width) * arithmetic.itemsize)
-    for rank, splits in enumerate(dict.fromkeys((filling, max(filling // 2, 1), min(2 * filling, _MOST_SPLITS)))):
+    for rank, splits in enumerate(dict.fromkeys((filling, max(filling // 2, 2), min(2 * filling, _MOST_SPLITS)))):
         # Where the keys grow, the steps are cut for the hinted number, and get more.
         tile = _Tile(height, max(power_of_two(keys / splits, longest), LEAST), splits, depth, width)
         kernels = functools.partial(_Kernels, region, scores, arithmetic, tile, setting, guard)

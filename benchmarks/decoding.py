@@ -7,6 +7,7 @@ python -m benchmarks.decoding llama [--weights int4]   On a GPU, the shape of Ll
 """
 
 import argparse
+import json
 import multiprocessing
 import statistics
 import tempfile
@@ -156,8 +157,8 @@ def perplexity(exact, blocked, windows=4):
 
     for name, folder in (("FP32", exact), ("onnxruntime-genai's INT4", blocked)):
         session = onnxruntime.InferenceSession(folder / "model.onnx")
-        shapes = {x.name: (1, x.shape[1], 0, x.shape[3]) for x in session.get_inputs() if x.name not in feeds[0]}
-        past = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
+        size = json.loads((folder / "genai_config.json").read_text())["model"]["decoder"]["head_size"]
+        past = {x.name: np.zeros((1, x.shape[1], 0, size), np.float32) for x in session.get_inputs()[2:]}
         report(name, lambda feed, session=session, past=past: session.run(["logits"], feed | past)[0])
     for weights, calibration in (("int4", None), ("int4", samples), ("int8", None)):
         options = {"weights": weights, "calibration": calibration, "optimization_level": 0}

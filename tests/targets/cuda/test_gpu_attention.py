@@ -51,3 +51,14 @@ def test_any_length():
     shapes = *[(batch, 2, length, 16)] * 3, (batch, 1, 1, length)
     problem = Problem(attention(), *shapes, hints={batch: 1, length: 16})
     problem.check("", at=[{batch: 2, length: 1}, {batch: 1, length: 37}])
+
+
+@pytest.mark.parametrize("zero_masked_rows", [False, True])
+def test_split_kv_with_masks_and_at_other_lengths(zero_masked_rows):
+    keys = Symbol("keys", 0, 512)
+    shapes = [(1, 1, 3, 16), (1, 1, keys, 16), (1, 1, keys, 8), (1, 1, 3, keys)]
+    problem = Problem(attention(0.3, zero_masked_rows), *shapes, hints={keys: 130}, multiprocessors=2)
+    arrays = [random([130 if n is keys else n for n in shape], seed=seed) for seed, shape in enumerate(shapes)]
+    arrays[3][..., 0, :] = arrays[3][..., 1, :129] = -np.inf
+    problem.check(r"split-kv \S+ /2$", "split-kv.*cluster", arrays=arrays)
+    problem.check("split-kv.*cluster", at=[{keys: 1}, {keys: 300}] * zero_masked_rows)

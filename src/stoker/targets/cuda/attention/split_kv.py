@@ -1,12 +1,11 @@
 """Split-KV attention, for a few queries and many keys (flash decoding).
 
 The queries of all heads that share keys are the rows of one tile, so each key is read once. Several blocks share a
-head's keys, and a second kernel combines what they leave, in their order.
+head's keys, and what they leave is combined in their order: by a second kernel, or by themselves if they are a cluster.
 """
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -26,11 +25,11 @@ from stoker.targets.cuda.gemm.operands import GemmOperand
 from stoker.targets.cuda.gemm.scheduler import along, block_of
 from stoker.targets.cuda.operations import approximable_parts, type_name
 from stoker.targets.cuda.scope import Scope
-from stoker.targets.cuda.setting import Setting
+from stoker.targets.cuda.setting import SUPPORT, Setting
 from stoker.targets.cuda.source import Term
 from stoker.targets.cuda.tiling import power_of_two
 
-_MOST_ROWS, _WIDEST, _MOST_SPLITS = 64, 256, 64
+_MOST_ROWS, _WIDEST, _MOST_SPLITS, _LARGEST_CLUSTER = 64, 256, 64, 8
 _FEWEST_KEYS = 128
 _STEP_BYTES = 32 << 10
 """Of the keys and values that a block takes at once."""
@@ -44,6 +43,7 @@ class _Tile:
     splits: int
     depth: int
     width: int
+    is_cluster: bool
 
 
 def split_kv_candidates(
@@ -52,24 +52,23 @@ def split_kv_candidates(
     """Each with the condition that the queries are few enough for it."""
     (_, k, v), rows = region.operands, region.shape[2] * scores.group
     keys, heads = setting.hint(k.shape[2]), setting.hint(sizes.product(k.shape[:2]))
-    if (
-        setting.hint(rows) > _MOST_ROWS
-        or keys < _FEWEST_KEYS
-        or not all(sizes.at_most(x.shape[3], _WIDEST) for x in (k, v))
-    ):
+    gains = keys >= _FEWEST_KEYS and (heads < setting.gpu.multiprocessors or scores.group != 1)
+    if not gains or setting.hint(rows) > _MOST_ROWS or not all(sizes.at_most(x.shape[3], _WIDEST) for x in (k, v)):
         return
     depth, width = (max(power_of_two(sizes.bounds(x.shape[3])[1], _WIDEST), LEAST) for x in (k, v))
     height, arithmetic = max(power_of_two(setting.hint(rows), _MOST_ROWS), LEAST), arithmetic.unsplit()
     longest = max(power_of_two(_STEP_BYTES // ((depth + width) * operand_bytes(arithmetic)), 128), LEAST)
     filling = max(power_of_two(setting.gpu.multiprocessors / heads, _MOST_SPLITS), 2)
     seconds = setting.gpu.seconds_to_move(heads * keys * (depth + width) * arithmetic.itemsize)
-    for rank, splits in enumerate(dict.fromkeys((filling, max(filling // 2, 2), min(2 * filling, _MOST_SPLITS)))):
+    ways = [(splits, False) for splits in (filling, min(2 * filling, _MOST_SPLITS), max(filling // 2, 2))]
+    if setting.gpu.has_tma:
+        ways.insert(1, (min(filling, _LARGEST_CLUSTER), True))
+    for rank, (splits, is_cluster) in enumerate(dict.fromkeys(ways)):
         # Where the keys grow, the steps are cut for the hinted number, and get more.
-        tile = _Tile(height, max(power_of_two(keys / splits, longest), LEAST), splits, depth, width)
-        kernels = functools.partial(_Kernels, region, scores, arithmetic, tile, setting, guard)
+        tile = _Tile(height, max(power_of_two(keys / splits, longest), LEAST), splits, depth, width, is_cluster)
         candidate = Candidate(
-            f"attention split-kv {tile.rows}x{tile.keys} /{splits}",
-            lambda kernels=kernels: kernels().launches(),  # type: ignore[misc]
+            f"attention split-kv {tile.rows}x{tile.keys} /{splits}{' cluster' * is_cluster}",
+            _Kernels(region, scores, arithmetic, tile, setting, guard).launches,
             seconds * (1 + rank / 64),
             guard,
             _partial_results(region, tile).nbytes,
@@ -95,7 +94,7 @@ class _Kernels:
         self._shared = sizes.new_axis(region.operands[1].shape[1])
 
     def launches(self) -> list[Launch]:
-        return [self._splits(), self._combination()]
+        return [self._splits()] if self._tile.is_cluster else [self._splits(), self._combination()]
 
     def _slots(self, scope: Scope, split: str) -> str:
         _, heads, queries, splits, length = self._partial.shape
@@ -124,11 +123,11 @@ class _Kernels:
         writer.use("stoker.targets.cuda.device.attention", "online_softmax")
         counts, value, line = (q.shape[0], k.shape[1], tile.splits), writer.body.block.value, writer.body.block.line
         batch, shared, split = program_index(writer.body, counts)
-        scope = along(along(writer.body, self._batch, batch, 1), self._shared, shared, 1)
+        whole = along(along(writer.body, self._batch, batch, 1), self._shared, shared, 1)
         row = sizes.new_axis(q.shape[2] * scores.group)
         query, member = sizes.divide(row.size, scores.group)
-        scope = along(scope, row, lanes(scope, tile.rows, 0, 2), tile.rows)
-        scope = scope.where({self._head: self._shared.size * scores.group + member, self._query: query})
+        whole = whole.where({self._head: self._shared.size * scores.group + member, self._query: query})
+        scope = along(whole, row, lanes(whole, tile.rows, 0, 2), tile.rows)
         writer.wait()
         queries = value(self._block(scope, q, (self._head.size, self._query.size), (tile.rows, tile.depth)))
         start, stop = "0", str(scope.size(extent_of(self._key)))
@@ -162,17 +161,29 @@ class _Kernels:
         line(f"tl.store({slots} + {lanes(scope, tile.width, 1, 2)}, result, {inside})")
         line(f"tl.store({slots} + {tile.width}, row_max[:, None], {inside})")
         line(f"tl.store({slots} + {tile.width + 1}, row_sum[:, None], {inside})")
-        return writer.launch((sizes.product(counts),), warps=4, stages=2)
+        if tile.is_cluster:
+            writer.use(SUPPORT, "cluster_arrive", "cluster_wait")
+            line("cluster_arrive()")
+            line("cluster_wait()")
+            loop = whole.nested(f"for row in range({split}, {whole.size(extent_of(row))}, {tile.splits}):")
+            self._combine(along(loop, row, "row", 1))
+        return writer.launch((sizes.product(counts),), warps=4, stages=2, cluster=tile.splits if tile.is_cluster else 1)
 
     def _combination(self) -> Launch:
-        tile, attention = self._tile, self._scores.attention
         writer = self._setting.writer("attention_combine", self._guard, yields=True)
-        axes, column = self._scores.axes[:3], sizes.new_axis(self._region.shape[3])
-        value, count = writer.body.block.value, sizes.product(self._region.shape[:3])
-        scope = flattened(writer.body, axes, program_index(writer.body, [count])[0], 1)[0]
-        slots, columns = self._slots(scope, lanes(scope, tile.splits, 0, 2)), lanes(scope, tile.width, 1, 2)
+        count = sizes.product(self._region.shape[:3])
         writer.wait()
-        results, peaks, totals = (value(f"tl.load({slots} + {at})") for at in (columns, tile.width, tile.width + 1))
+        self._combine(flattened(writer.body, self._scores.axes[:3], program_index(writer.body, [count])[0], 1)[0])
+        return writer.launch((count,), warps=power_of_two(self._tile.splits * self._tile.width / 1024, 4))
+
+    def _combine(self, scope: Scope) -> None:
+        """For the scope's query."""
+        tile, attention, value = self._tile, self._scores.attention, scope.block.value
+        axes, column = self._scores.axes[:3], sizes.new_axis(self._region.shape[3])
+        slots, columns = self._slots(scope, lanes(scope, tile.splits, 0, 2)), lanes(scope, tile.width, 1, 2)
+        results, peaks, totals = (
+            value(f"tl.load({slots} + {at}, cache_modifier='.cg')") for at in (columns, tile.width, tile.width + 1)
+        )
         peak = value(f"tl.max({peaks}, 0, keep_dims=True)")
         factors = value(f"tl.exp2(({peaks} - tl.where({peak} == -float('inf'), 0.0, {peak})) * {_LOG2_E})")
         total, result = (value(f"tl.sum({x} * {factors}, 0, keep_dims=True)") for x in (totals, results))
@@ -184,4 +195,3 @@ class _Kernels:
         scope.approximable = approximable_parts(stores)
         scope.accumulator = Term(value(f"tl.where({is_zero}, 0.0, {result} * (1.0 / {total}))"), frozenset({column}))
         scope.store_all(stores)
-        return writer.launch((count,), warps=power_of_two(tile.splits * tile.width / 1024, 4))

@@ -7,6 +7,7 @@ index at which every kernel reads every value, and stores a value rather than co
 from __future__ import annotations
 
 import heapq
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -23,7 +24,7 @@ from stoker.optimize.gates import GATES, epilogue_shape, gate_number, gates_in, 
 from stoker.optimize.in_place import extends_input, worth_storing
 from stoker.optimize.indexing import ReductionAxes, Space
 from stoker.optimize.scores import stored_for_scores
-from stoker.optimize.statistics import across_memory, is_reduced, scatters_columns, stored_differences
+from stoker.optimize.statistics import across_memory, is_cast, is_reduced, scatters_columns, stored_differences
 
 ANCHORS = (p.MatMul, p.Conv, p.Attention)
 _GENERATORS = (p.Index, p.Sizes)
@@ -180,15 +181,13 @@ class _Fuser:
 
     def _without_grouping(self, chain: tuple[Node, ...]) -> tuple[Node, ...]:
         """Leaves it to a reduction to merge columns with rows, as GroupNorm does, so that stores stay contiguous."""
-        last, axis = chain[-1].output, 1 if isinstance(chain[0].primitive, p.Conv) else -1
+        kept = list(itertools.dropwhile(is_cast, reversed(chain)))[::-1]
+        last, axis = kept[-1].output, 1 if isinstance(chain[0].primitive, p.Conv) else -1
         if not (isinstance(last.primitive, p.Reshape) and is_reduced(last, self.graph.nodes, self.users)):
             return chain
         index = Space.over(epilogue_shape(chain)).index
-        return (
-            chain[:-1]
-            if scatters_columns(epilogue_indices(chain, index)[last], sizes.as_symbol(index[axis]))
-            else chain
-        )
+        is_scattered = scatters_columns(epilogue_indices(chain, index)[last], sizes.as_symbol(index[axis]))
+        return tuple(kept[:-1]) if is_scattered else chain
 
     def _longest_from(self, anchor: Node, first: Sequence[Node]) -> tuple[Node, ...]:
         """These nodes of one shape, their users, and theirs, up to the last value through which all of them flow."""

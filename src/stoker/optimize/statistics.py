@@ -54,10 +54,13 @@ def scatters_columns(index: Shape, column: Symbol | None) -> bool:
     return all(after - before != 1 for before, after in zip(first, second, strict=True))
 
 
+def is_cast(node: Node) -> bool:
+    return isinstance(node.primitive, p.Map) and node.primitive.op == "cast"
+
+
 def is_reduced(value: Value, nodes: Sequence[Node], users: Mapping[Value, Sequence[int]]) -> bool:
     """Whether a reduction reads the value, or a cast of it. `users` are positions among the nodes."""
     readers = [nodes[at] for at in users[value] if at < len(nodes)]
-    casts = (node for node in readers if isinstance(node.primitive, p.Map) and node.primitive.op == "cast")
     return any(isinstance(node.primitive, p.Reduce) for node in readers) or any(
-        is_reduced(node.output, nodes, users) for node in casts
+        is_reduced(node.output, nodes, users) for node in filter(is_cast, readers)
     )

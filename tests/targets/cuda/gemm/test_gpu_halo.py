@@ -42,9 +42,10 @@ def test_pictures_of_any_size_in_bytes():
     Problem(function, (1, 32, h, w), dtype=np.uint8, hints={h: 8, w: 8}).check("halo", at=[{h: 3, w: 10}])
 
 
-@pytest.mark.parametrize(("tactic", "stride"), [("halo", 1), (r"\d", 2)])
-def test_an_infinity_stays_in_its_own_group(tactic, stride):
-    problem = Problem(lambda x: conv(x, weights(32, 4, 2, 2), stride, groups=8), (1, 32, 6, 6))
+@pytest.mark.parametrize(("tactic", "stride", "sm"), [("halo", 1, 90), (r"\d", 2, 87), (r"\d", 1, 75)])
+@pytest.mark.filterwarnings("ignore:invalid value")
+def test_an_infinity_stays_in_its_own_group(tactic, stride, sm):
+    problem = Problem(lambda x: conv(x, weights(32, 4, 2, 2), stride, groups=8), (1, 32, 6, 6), sm=sm)
     x = random((1, 32, 6, 6))
     x[0, 5, 2, 2] = np.inf
     problem.check(f"conv_4_groups {tactic}", arrays=[x])

@@ -16,7 +16,7 @@ from stoker.ir import sizes
 from stoker.loops import scalars
 from stoker.loops.kernels import Guard, Launch
 from stoker.loops.nests import count_of, parts_of
-from stoker.loops.scalars import Accumulator, Gate, Load
+from stoker.loops.scalars import Accumulator, Gate, Load, Reduction
 from stoker.native import I32, Value
 from stoker.targets.cuda.gemm.operands import Gemm
 from stoker.targets.cuda.gpus import GpuModel
@@ -154,6 +154,16 @@ class _Kernel:
 
     # The epilogue
 
+    def _mended(self, result: Scope, exact: Reduction, has_nan: Value, sums: Value) -> Value:
+        f = self._f
+        mended = f.variable(sums)
+        with f.when(has_nan, is_rare=True):
+            mended.value = f.constant(0, sums.type)
+            scope, term = result.flattened(exact.axes)
+            with f.loop(0, f.size(count_of(exact.axes))) as position:
+                mended.value += scope.at({term: position}).afresh().scalar(exact.body)
+        return mended.value
+
     def _epilogue(self, sums: Sums) -> None:
         f, gemm, tile, run = self._f, self._gemm, self._tile, Run(self._gemm.n, _RUN)
         parts, chunks = list(parts_of(gemm.stores)), self._columns // _RUN
@@ -164,6 +174,8 @@ class _Kernel:
         columns = {key: scope.at({run.chunk: scope.clamped(run.chunk, at, chunks)}) for key, at in places.items()}
         for column in columns.values() if len(columns) == 1 else ():
             column.fetch(part for part in parts if isinstance(part, Load) and part.symbols.isdisjoint(gemm.m))
+        total = functools.reduce(operator.add, (each.value for each in itertools.chain(*sums))) if gemm.exact else None
+        has_nan = f.value(False) if total is None else f.barrier_any(total != total)
         corner = f.shared + self._warp_row * (SLAB * tile.slab_pitch) + self._warp_column * (4 * tile.n // tile.across)
         with f.loop(0, f.value(len(sums) // 2, I32)) as slab:
             results = []
@@ -183,6 +195,7 @@ class _Kernel:
             of = self._multiplier.accumulator.vector(_RUN)
             for result, address, inside in results:
                 gates = [f.read("shared", of, address + 4 * self._columns * gate) for gate in range(gemm.gates)]
+                gates = [self._mended(result, gemm.exact, has_nan, *gates)] if gemm.exact else gates
                 for part in parts:
                     if isinstance(part, Accumulator):
                         result.give(part, gates[part.number if isinstance(part, Gate) else 0])

@@ -15,6 +15,7 @@ from stoker.loops.nests import Nest, Store, parts_of
 from stoker.loops.scalars import Accumulator, Apply, Gate, Scalar, Substitution
 from stoker.targets.cuda.gemm.arithmetic import Arithmetic
 from stoker.targets.cuda.gemm.first_layer import first_layer_gemms
+from stoker.targets.cuda.gemm.groups import merged_groups
 from stoker.targets.cuda.gemm.operands import Gemm, GemmOperand, gemm_of
 from stoker.targets.cuda.gpus import GpuModel
 from stoker.targets.cuda.simt.multipliers import Multiplier, Wmma, multiplier_for
@@ -36,9 +37,10 @@ def packing_for(multiplier: Multiplier) -> Arithmetic:
 def gemms_for(contraction: Contraction, multiplier: Multiplier, gpu: GpuModel) -> Iterator[tuple[Gemm, Multiplier]]:
     """The first reads its operands where they lie."""
     packing, same_sign = packing_for(multiplier), multiplier_for(multiplier.right, multiplier.right, gpu)
-    for gemm in (gemm_of(contraction, packing), *first_layer_gemms(contraction, packing)):
+    plain = ((contraction, gemm) for gemm in (gemm_of(contraction, packing), *first_layer_gemms(contraction, packing)))
+    for source, gemm in (*plain, *merged_groups(contraction, packing)):
         if multiplier != same_sign and isinstance(same_sign, Wmma) and contraction.b.operand.is_constant:
-            yield _with_the_weights_sign(gemm, contraction), same_sign
+            yield _with_the_weights_sign(gemm, source), same_sign
         else:
             yield gemm, multiplier
 
@@ -71,7 +73,12 @@ def _with_the_weights_sign(gemm: Gemm, contraction: Contraction) -> Gemm:
 def split_along_k(gemm: Gemm, splits: int) -> Gemm | None:
     """A batch of shorter sums, which a second kernel adds in a fixed order. None unless they come out even."""
     depth = gemm.a.k_extent
-    if not isinstance(depth, int) or depth % (splits * _SPLIT_STEP) or depth < splits * _LEAST_SPLIT_TERMS:
+    if (
+        gemm.exact
+        or not isinstance(depth, int)
+        or depth % (splits * _SPLIT_STEP)
+        or depth < splits * _LEAST_SPLIT_TERMS
+    ):
         return None
     split, k, dtype = sizes.new_axis(splits), sizes.new_axis(depth // splits), gemm.arithmetic.accumulator
     term, axes = split.size * (depth // splits) + k.size, (*gemm.batch, *gemm.m, gemm.n)

@@ -1,12 +1,16 @@
 """Loops that run as one kernel: which do, and that each target's tactics give what the Loop means."""
 
+import contextlib
+import dataclasses
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from stoker.ir import control, functions, shaping
+from stoker.ir.evaluate import evaluate
 from stoker.ir.sizes import Symbol
 from stoker.ir.trace import constant
 from stoker.loops.steps import Repeat
@@ -46,6 +50,26 @@ def test_gpu_tactics_need_no_second_block_to_be_running(cuda, precision, pattern
     problem = gpu_templates.Problem(gated, (STEPS, 2, ROWS, 6), precision=precision, hints={STEPS: 2, ROWS: 16})
     problem.hints = {STEPS: 2, ROWS: 17 if precision == "fp16" else 2}
     problem.check(*patterns)
+
+
+def test_blocks_that_run_together_give_the_bits_of_one_alone(cuda, monkeypatch):
+    """Without a GPU, each block is a thread of the interpreter."""
+    interpreter = pytest.importorskip("tests.support.interpreter")
+
+    def side_by_side(kernel, arguments, grid, allowed, alone=interpreter.interpret):
+        if kernel.kind != "recurrence":
+            return alone(kernel, arguments, grid, allowed)
+        with ThreadPoolExecutor(grid[0]) as pool:
+            return list(pool.map(lambda _: alone(kernel, arguments, (1,), allowed), range(grid[0])))
+
+    monkeypatch.setattr(interpreter, "interpret", side_by_side)
+    monkeypatch.setattr(interpreter, "_lock", contextlib.nullcontext())
+    problem, x = gpu_templates.Problem(gated, (2, 1, 3, 40)), templates.random((2, 1, 3, 40))
+    *start, steps = problem.tactic("persistent 16x16").launches()
+    assert steps.grid == (3,)
+    results = [problem.run([*start, dataclasses.replace(steps, grid=(count,))], [x], {}) for count in (1, 2, 3)]
+    assert len({result.tobytes() for result in results}) == 1
+    np.testing.assert_allclose(results[0], evaluate(problem.graph, [x])[0].reshape(-1), atol=3e-3)
 
 
 def test_a_nan_with_every_bit_set_is_not_taken_for_a_missing_element(cuda):

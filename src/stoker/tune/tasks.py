@@ -16,6 +16,7 @@ from stoker.loops.buffers import Buffer
 from stoker.loops.hints import size_hint
 from stoker.loops.kernels import Argument, Bench, Candidate, Launch, Target, TensorMap
 from stoker.loops.regions import Region
+from stoker.loops.scalars import extent_of
 from stoker.runtime.errors import DeviceError
 from stoker.tune import reference
 
@@ -40,7 +41,12 @@ def operations(region: Region) -> Size:
 
 
 def depth(region: Region) -> Size:
-    """The length of the sum, if a run can change it. At equal work, long and short sums suit different tiles."""
+    """The length of the sum, if a run can change it. At equal work, long and short sums suit different tiles.
+
+    For a recurrence it is the number of rows, since that of its steps changes nothing.
+    """
+    if region.recurrence is not None:
+        return extent_of(region.recurrence.row)
     if isinstance(region.anchor, p.MatMul):
         return region.operands[0].shape[-1]
     return region.operands[1].shape[2] if isinstance(region.anchor, p.Attention) else 1

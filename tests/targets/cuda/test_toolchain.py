@@ -10,6 +10,7 @@ from stoker.ir.primitives import Attention, MatMul
 from stoker.ir.trace import constant, emit
 from stoker.onnx.ops.quantization import dequantize_linear
 from tests.support.gpu_templates import Problem, conv, weights
+from tests.targets.test_recurrences import gated
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.compiles
@@ -58,6 +59,7 @@ def one_query(x):
         (lambda x: in_four_bits(shaping.narrow(x, 0, 0, 1)), {}, "gemv", "lop3"),
         (in_four_bits, {}, r"\d decoding", "lop3"),
         (one_query, {}, "split-kv", "ex2"),
+        (lambda x: gated(shaping.reshape(x, (32, 1, 16, 32))), {}, "persistent 16", "ld.volatile"),
     ],
 )
 def test_a_main_loop_compiles(function, options, tactic, instruction):

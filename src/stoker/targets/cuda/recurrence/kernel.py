@@ -35,7 +35,6 @@ MOST_COLUMNS = 64
 _DEVICE = "stoker.targets.cuda.device.persistent"
 _MOST_CHUNK = 128
 _MOST_AWAITED_PER_THREAD = 64
-DIRECT = True
 _PAST_L1 = "cache_modifier='.cg'"
 """The L1 cache could hold a line from before it was written."""
 _PATIENCE = 256
@@ -212,7 +211,7 @@ class Kernel:
 
         total = scope.block.variable(f"tl.zeros(({tile.rows}, {count}, {'' if arithmetic else chunk}), tl.float32)")
         firsts = range(0, self._depth, chunk)
-        if held is not None and tile.rows * chunk >= 32 * tile.warps and DIRECT:
+        if held is not None and tile.rows * chunk >= 32 * tile.warps:
             # No two threads load the same element, so what one of them has seen is all that there is to see.
             blocks = self._polled(scope, [load(scope, first, "volatile=True") for first in firsts])
         else:

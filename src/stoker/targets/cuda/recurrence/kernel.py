@@ -31,9 +31,9 @@ from stoker.targets.cuda.setting import Setting
 from stoker.targets.cuda.source import Term
 from stoker.targets.cuda.writer import KernelWriter
 
-MOST_COLUMNS = 64
+MOST_COLUMNS, LEAST_CHUNK = 64, 32
 _DEVICE = "stoker.targets.cuda.device.persistent"
-_MOST_CHUNK = 128
+_USUAL_CHUNK = 128
 _MOST_AWAITED_PER_THREAD = 64
 _PAST_L1 = "cache_modifier='.cg'"
 """The L1 cache could hold a line from before it was written."""
@@ -43,10 +43,14 @@ _PATIENCE = 256
 
 @dataclass(frozen=True)
 class Tile:
-    """The rows are dealt to `parts` units. With no `arithmetic`, threads share the terms of a sum, as in a GEMV."""
+    """The rows are dealt to `parts` units, and a sum takes a `chunk` of its terms at a time.
+
+    With no `arithmetic`, threads share those terms, as in a GEMV.
+    """
 
     rows: int
     columns: int
+    chunk: int
     parts: int
     warps: int
     holds: bool
@@ -54,7 +58,7 @@ class Tile:
 
     def __str__(self) -> str:
         manner = f"{'persistent' if self.holds else 'streamed'}{self.arithmetic.label if self.arithmetic else ' gemv'}"
-        return f"recurrence {manner} {self.rows}x{self.columns} p{self.parts} w{self.warps}"
+        return f"recurrence {manner} {self.rows}x{self.columns}x{self.chunk} p{self.parts} w{self.warps}"
 
     def units(self, recurrence: Recurrence) -> int:
         return recurrence.groups * -(-recurrence.width // self.columns) * self.parts
@@ -64,9 +68,12 @@ def power_of_two(count: int) -> int:
     return 1 << (count - 1).bit_length()
 
 
+def usual_chunk(width: int) -> int:
+    return min(max(power_of_two(width), LEAST_CHUNK), _USUAL_CHUNK)
+
+
 def padded_depth(width: int) -> int:
-    chunk = min(max(power_of_two(width), 32), _MOST_CHUNK)
-    return -(-width // chunk) * chunk
+    return -(-width // usual_chunk(width)) * usual_chunk(width)
 
 
 class Kernel:
@@ -75,8 +82,6 @@ class Kernel:
         self._tile, self._blocks = tile, blocks
         self._dtype, self._depth = region.operands[0].dtype, padded_depth(recurrence.width)
         self._bits = INT16 if self._dtype.itemsize == 2 else INT32
-        is_slow = tile.arithmetic is not None and not tile.arithmetic.on_tensor_cores
-        self._chunk = 32 if is_slow else min(self._depth, _MOST_CHUNK)
         steps, groups, rows = map(extent_of, (recurrence.step, recurrence.group, recurrence.row))
         self._slots = steps * len(recurrence.phases) + 1
         self._exchange = whole(Buffer(self._bits, (self._slots, groups, rows, self._depth), name="exchange"))
@@ -135,7 +140,7 @@ class Kernel:
         team = writer.body.nested("if member < members:")
         own = self._unit(team, "member")
         held = [
-            [self._weights(team, own, phase, str(first)) for first in range(0, self._depth, self._chunk)]
+            [self._weights(team, own, phase, str(first)) for first in range(0, self._depth, self._tile.chunk)]
             for phase in range(len(recurrence.phases) * tile.holds)
         ]
         loop = team.nested(f"for step in range({team.size(extent_of(recurrence.step))}):")
@@ -158,7 +163,7 @@ class Kernel:
     def _weights(self, scope: Scope, unit: Sequence[str], phase: int, first: str) -> str:
         buffer, count, (group, _, columns) = self._packed(phase), self._sum_count(phase), unit
         start = f"{group} * {sizes.product(buffer.shape[1:])} + {columns} * {count * self._depth} + {first}"
-        offsets = f"{lanes(scope, count, 0, 2)} * {self._depth} + {lanes(scope, self._chunk, 1, 2)}"
+        offsets = f"{lanes(scope, count, 0, 2)} * {self._depth} + {lanes(scope, self._tile.chunk, 1, 2)}"
         loaded = scope.block.value(f"tl.load({scope.parameters.pointer(buffer)} + ({start}) + ({offsets}))")
         arithmetic = self._tile.arithmetic
         return scope.block.value(
@@ -197,7 +202,7 @@ class Kernel:
     def _sums(
         self, scope: Scope, unit: Sequence[str], phase: int, held: Sequence[str] | None, lines: str, mask: str
     ) -> str:
-        tile, arithmetic, count, chunk = self._tile, self._tile.arithmetic, self._sum_count(phase), self._chunk
+        tile, arithmetic, count, chunk = self._tile, self._tile.arithmetic, self._sum_count(phase), self._tile.chunk
 
         def load(at: Scope, first: str | int, manner: str) -> str:
             return f"tl.load({lines} + ({first} + {lanes(at, chunk, 1, 2)}), {mask}, 0, {manner})"
@@ -238,7 +243,7 @@ class Kernel:
 
     def _await(self, scope: Scope, lines: str, mask: str) -> None:
         tile, depth = self._tile, self._depth
-        width = min(power_of_two(depth), max(_MOST_AWAITED_PER_THREAD * 32 * tile.warps // tile.rows, self._chunk))
+        width = min(power_of_two(depth), max(_MOST_AWAITED_PER_THREAD * 32 * tile.warps // tile.rows, self._tile.chunk))
         for first in range(0, depth, width):
             terms = scope.block.value(f"{first} + {lanes(scope, width, 1, 2)}")
             scope.block.line(f"await_written({lines} + {terms}, {mask} & ({terms} < {depth}))")

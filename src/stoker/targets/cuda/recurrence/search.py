@@ -10,16 +10,24 @@ from stoker.loops.recurrence import Recurrence
 from stoker.loops.regions import Region
 from stoker.loops.scalars import extent_of
 from stoker.targets.cuda.gemm.arithmetic import Arithmetic, arithmetic_for
-from stoker.targets.cuda.recurrence.kernel import MOST_COLUMNS, Kernel, Tile, padded_depth, power_of_two
+from stoker.targets.cuda.recurrence.kernel import (
+    LEAST_CHUNK,
+    MOST_COLUMNS,
+    Kernel,
+    Tile,
+    padded_depth,
+    power_of_two,
+    usual_chunk,
+)
 from stoker.targets.cuda.setting import Setting
 
-_MOST_OFFERED = 8
+_MOST_OFFERED, _MOST_CHUNK = 8, 512
 _MOST_HELD_DEPTH = 2048
 """Held weights are unrolled along the sum."""
 _REGISTERS_FOR_BLOCKS = 160
 """Of a thread's 255."""
 # In cycles, and bytes a cycle into one multiprocessor. They only order the tiles.
-_EXCHANGE, _L2_RATE, _SHARED_RATE = 1800, 32, 128
+_EXCHANGE, _BARRIERS, _L2_RATE, _SHARED_RATE = 2300, 60, 32, 128
 
 
 def recurrence_candidates(region: Region, recurrence: Recurrence, setting: Setting) -> Iterator[Candidate]:
@@ -33,7 +41,7 @@ def recurrence_candidates(region: Region, recurrence: Recurrence, setting: Setti
     }
     ranked = sorted(costs, key=costs.__getitem__)[:_MOST_OFFERED]
     # This one fits any GPU.
-    smallest = Tile(1, 4, 1, 4, False, None)
+    smallest = Tile(1, 4, usual_chunk(recurrence.width), 1, 4, False, None)
     for tile in dict.fromkeys([*ranked, smallest]):
         kernel = Kernel(region, recurrence, tile, min(tile.units(recurrence), gpu.multiprocessors), setting)
         cycles = setting.hint(steps) * costs.get(tile, 2 * max(costs.values(), default=1))
@@ -53,15 +61,27 @@ def _tiles(recurrence: Recurrence, arithmetic: Arithmetic | None, setting: Setti
         if sums >= (8 if is_gemv else 16) and (is_gemv or arithmetic):
             spread = recurrence.groups * -(-recurrence.width // columns)
             parts = max(min(-(-rows // height), setting.gpu.multiprocessors // spread), 1)
-            warps = 8 if is_gemv or sums > 32 else 4
-            yield Tile(height, columns, parts, warps, holds, None if is_gemv else arithmetic)
+            # Every warp reads all of the left operand, so there are few where the sums allow.
+            is_large = height * sums > 32 if is_gemv else sums > 32 and height * sums > 1024
+            own = None if is_gemv else arithmetic
+            for chunk in _chunks(recurrence.width, own, holds):
+                yield Tile(height, columns, chunk, parts, 8 if is_large else 4, holds, own)
+
+
+def _chunks(width: int, arithmetic: Arithmetic | None, holds: bool) -> list[int]:
+    """Plain multipliers unroll a chunk, and 3xTF32's error grows with it. Otherwise a longer one saves barriers."""
+    if arithmetic and not arithmetic.on_tensor_cores:
+        return [LEAST_CHUNK]
+    depth, usual = padded_depth(width), usual_chunk(width)
+    longest = min(depth & -depth, _MOST_CHUNK)
+    return [usual, longest] if arithmetic and holds and not arithmetic.splits and longest > usual else [usual]
 
 
 def _cycles(recurrence: Recurrence, tile: Tile, itemsize: int, setting: Setting) -> float | None:
     """For one step. None if a block has no room for the tile."""
     gpu, depth, threads = setting.gpu, padded_depth(recurrence.width), 32 * tile.warps
     counts = [tile.columns * power_of_two(phase.gates) for phase in recurrence.phases]
-    weights, chunk = sum(counts) * depth, min(depth, 128)
+    weights, chunk = sum(counts) * depth, tile.chunk
     if tile.arithmetic is None:
         registers, shared = (tile.rows * max(counts) * chunk + weights * tile.holds) // threads, 0
         work = tile.rows * (weights / 64 + 8 * sum(counts))
@@ -72,6 +92,7 @@ def _cycles(recurrence: Recurrence, tile: Tile, itemsize: int, setting: Setting)
         shared = (weights + 2 * staged if tile.holds else 3 * staged) * itemsize
         rate = gpu.tensor_operations / itemsize**2 if tile.arithmetic.on_tensor_cores else 32
         work = tile.rows * weights / rate + (weights + tile.warps * tile.rows * depth) * itemsize / _SHARED_RATE
+        work += len(counts) * depth / chunk * _BARRIERS
     if registers > _REGISTERS_FOR_BLOCKS or shared > gpu.shared_bytes_per_block:
         return None
     if tile.holds and depth > _MOST_HELD_DEPTH:

@@ -35,6 +35,7 @@ from stoker.targets.cuda.simt.rewriting import packing_for
 
 ANCHORS = (MatMul, Conv, Attention)
 _MOST_FOR_EACH_MERGING = 2
+_BEHIND = 1.5
 
 
 def _arithmetic(region: Region, setting: Setting) -> Arithmetic | None:
@@ -60,6 +61,13 @@ def _multiplier(arithmetic: Arithmetic | None, setting: Setting) -> Multiplier |
     return multiplier_for(arithmetic.left, arithmetic.right, setting.gpu) if arithmetic else None
 
 
+def _in_reserve(widening: Iterable[Candidate], own: Sequence[Candidate]) -> Iterator[Candidate]:
+    """Triton's best kernel for such a GPU competes with the `simt` ones, behind the first three of those."""
+    costs = sorted(each.cost for each in own if each.cost < math.inf)[:3]
+    for each in itertools.islice(widening, 1):
+        yield replace(each, cost=max([each.cost, *(_BEHIND * cost for cost in costs)]), cost_with=None)
+
+
 def _candidates(region: Region, arithmetic: Arithmetic | None, setting: Setting) -> Iterator[Candidate]:
     contraction, multiplier = contraction_of(region), _multiplier(arithmetic, setting)
     if arithmetic and contraction and (is_depthwise(region) or has_large_window(contraction)):
@@ -71,9 +79,9 @@ def _candidates(region: Region, arithmetic: Arithmetic | None, setting: Setting)
             yield any_size(gemm_of(contraction, arithmetic), setting)
     elif arithmetic and region.scores and len({x.dtype for x in region.operands}) == 1:
         own = simt.attention_candidates(region, region.scores, multiplier, setting) if multiplier else []
-        yield from own
-        others = attention_candidates(region, region.scores, arithmetic, setting)
-        yield from (each for each in others if not own or each.cost == math.inf or "split-kv" in each.name)
+        others = list(attention_candidates(region, region.scores, arithmetic, setting))
+        tiled = [each for each in others if own and each.cost < math.inf and "split-kv" not in each.name]
+        yield from (*own, *_in_reserve(tiled, own), *(each for each in others if each not in tiled))
     else:
         plain = nest_candidates(region.nests, setting.hints, setting.gpu)
         yield from (replace(each, is_fallback=True) for each in plain)
@@ -81,7 +89,9 @@ def _candidates(region: Region, arithmetic: Arithmetic | None, setting: Setting)
 
 def _contraction_candidates(contraction: Contraction, arithmetic: Arithmetic, setting: Setting) -> Iterator[Candidate]:
     if multiplier := _multiplier(arithmetic, setting):
-        yield from simt.contraction_candidates(contraction, multiplier, setting)
+        own = list(simt.contraction_candidates(contraction, multiplier, setting))
+        yield from _in_reserve(gemm_candidates(gemm_of(contraction, arithmetic), setting), own)
+        yield from own
         return
     plain = gemm_of(contraction, arithmetic)
     yield from halo_candidates(contraction, plain, setting)

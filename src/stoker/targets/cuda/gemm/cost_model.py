@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from stoker.ir import sizes
@@ -104,10 +104,12 @@ def registers(work: Work, tile: Tile) -> int:
     return (tile.m * tile.n * 5 // 4 + left) // threads + (32 if tile.tma else 56)
 
 
-def resident_blocks(work: Work, tile: Tile, gpu: GpuModel) -> int:
-    """How many blocks a multiprocessor holds at once; 0 if the tile is too large."""
-    held = registers(work, tile)
-    by_memory = (gpu.shared_bytes_per_block + 1024) // (shared_bytes(work, tile) + 1024)
+def resident_blocks(work: Work, tile: Tile, gpu: GpuModel, held: int = 0) -> int:
+    """How many blocks a multiprocessor holds at once; 0 if the tile is too large. `held` is `registers`, if known."""
+    held = held or registers(work, tile)
+    # Before Hopper, Triton's last stage lies in registers.
+    buffered = replace(tile, stages=max(tile.stages - 1, 1)) if gpu.sm < 90 else tile
+    by_memory = (gpu.shared_bytes_per_block + 1024) // (shared_bytes(work, buffered) + 1024)
     return (
         min(by_memory, _REGISTERS // (32 * tile.warps * tile.subtiles * held))
         if held <= _MOST_REGISTERS_PER_THREAD + 8
@@ -154,6 +156,8 @@ class Costs(NamedTuple):
 
 
 COSTS = Costs()
+_BEFORE_HOPPER = COSTS._replace(loaded_byte=1 / 48, masked_byte=1 / 40, latency=500)
+"""Not fitted. There the cache gives a multiprocessor 32 to 64 bytes a cycle, and more loads have to wait for memory."""
 _SECOND_KERNEL = 2500
 _CLUSTERS_FILL = 0.9
 """A cluster must lie within one group of multiprocessors, which leaves some of them idle."""
@@ -177,11 +181,12 @@ def _multiplying(work: Work, tile: Tile, gpu: GpuModel, costs: Costs) -> float:
     return slowness * operations * (tile.n + work.expanded_terms) / rate
 
 
-def seconds(work: Work, tile: Tile, gpu: GpuModel, costs: Costs = COSTS) -> float:
+def seconds(work: Work, tile: Tile, gpu: GpuModel, costs: Costs | None = None, held: int = 0) -> float:
     """A multiprocessor is bound by the work of all its blocks, or by the waits of those that run one after another."""
+    costs = costs or (COSTS if gpu.sm >= 90 else _BEFORE_HOPPER)
     area, steps, count = tile.m * tile.n, step_count(work, tile), tile_count(work, tile) * tile.split_k
     is_cluster = tile.split_k > 1 and tile.split is SplitK.CLUSTER
-    resident = tile.ping_pong if tile.persistent_blocks else resident_blocks(work, tile, gpu)
+    resident = tile.ping_pong if tile.persistent_blocks else max(resident_blocks(work, tile, gpu, held), 1)
     blocks = -(-count // gpu.multiprocessors)
     rounds = math.ceil(count / (resident * gpu.multiprocessors * (_CLUSTERS_FILL if is_cluster else 1)))
 

@@ -31,6 +31,7 @@ _COLUMNS = (16, 32, 64, 96, 128, 160, 192, 256)
 _DEPTH_BYTES = (32, 64, 128, 256, 512)
 _SPLITS = (2, 4, 8)
 _LINE_BYTES = 128
+_AMPERES_SHARED_BYTES = 163 << 10
 _STAGES = (2, 3, 4, 6)
 _MOST_STAGES = 8
 _WORTH_TUNING = 1 << 21
@@ -89,7 +90,9 @@ def _shapes(space: _Space) -> Iterator[Tile]:
     if not work.on_tensor_cores:
         depths = depths[:2]
     elif work.k * work.itemsize % _LINE_BYTES == 0:
-        depths = [depth for depth in depths if depth * work.itemsize >= _LINE_BYTES]
+        # As CUTLASS does before Hopper, half a line is tried too: large tiles then have room for three stages or more.
+        least = _LINE_BYTES if space.gpu.shared_bytes_per_block > _AMPERES_SHARED_BYTES else _LINE_BYTES // 2
+        depths = [depth for depth in depths if depth * work.itemsize >= least]
     for rows, columns in itertools.product(
         _up_to(_ROWS, space.most_rows), _up_to(_COLUMNS, max(work.n, _COLUMNS[0] * work.gates))
     ):
@@ -147,7 +150,9 @@ def _schedules(shape: Tile, space: _Space) -> Iterator[Tile]:
     for splits in (1, *(n for n in _SPLITS if n < 2 * steps and count * n <= 2 * gpu.multiprocessors)):
         shared, most = replace(shape, split_k=splits, split=space.split), -(-steps // splits)
         is_pipelined = most > 1 and gpu.tensor_core_dtypes
-        for stages in {min(stages, most + 1) for stages in _STAGES} if is_pipelined else {1}:
+        # With two stages and no wgmma, Triton keeps one buffer, so a copy cannot overlap the multiplications.
+        depths = _STAGES[gpu.sm < 90 :]
+        for stages in {min(stages, most + 1) for stages in depths} if is_pipelined else {1}:
             yield replace(shared, stages=stages)
         if shape.tma and space.has_wgmma and shape.n >= 32:
             yield from _specialized(shared, count * splits, most, space)
@@ -223,6 +228,12 @@ def gemm_candidates(gemm: Gemm, setting: Setting) -> Iterator[Candidate]:
         return [*before, *multistage_launches(gemm, tile, setting, guard)]
 
     staged_bytes = sizes.total(item.buffer.nbytes for nest in gemm.staging for item in nest.stores)
+    staging = setting.gpu.seconds_to_move(2 * setting.hint(staged_bytes)) if staged else 0
+
+    def cost_with(tile: Tile, registers: int) -> float:
+        whole = replace(tile, n=tile.columns, gates=1)
+        return cost_model.seconds(cost_model.work_of(gemm, setting), whole, setting.gpu, held=registers) + staging
+
     for cost, tile in ranked_tiles(gemm, setting):
         partial = partial_sums(gemm, tile) if tile.split_k > 1 else None
         # Split-K pays only while the tiles are too few to fill the GPU.
@@ -230,9 +241,10 @@ def gemm_candidates(gemm: Gemm, setting: Setting) -> Iterator[Candidate]:
         yield Candidate(
             f"{gemm.kind} {tile}{gemm.arithmetic.label}",
             functools.partial(launches, tile),
-            cost + (setting.gpu.seconds_to_move(2 * setting.hint(staged_bytes)) if staged else 0),
+            cost + staging,
             Guard(both.condition * is_few, both.aligned),
             staged_bytes + (partial.nbytes if partial else 0),
+            cost_with=None if tile.consumers else functools.partial(cost_with, tile),
         )
 
 

@@ -52,7 +52,7 @@ class Multiplier(abc.ABC):
 
     def layout(self, rows: int, depth: int) -> Layout:
         """For so many rows of so many terms."""
-        return Layout(rows, depth * self.left.itemsize, VECTOR_BYTES)
+        return Layout(rows, depth * self.left.itemsize)
 
     def zeros(self, f: Thread, rows: int, columns: int) -> Sums:
         return [[f.variable(0, self.accumulator) for _ in range(columns // 4)] for _ in range(rows // 8)]
@@ -110,7 +110,7 @@ class Mma(Multiplier):
         found: list[Value] = []
         while taken := min(count - len(found), 4):
             text = f"ldmatrix.sync.aligned.m8n8.x{taken}.shared.b16 {registers(0, taken)}, [${taken}];"
-            found += f.ptx(text, [I32] * taken, panels.at((f.lane & 8 * taken - 1) + 8 * len(found), byte))
+            found += f.ptx(text, [I32] * taken, panels.at(f.lane & 8 * taken - 1, byte, 8 * len(found)))
         return found
 
 
@@ -135,7 +135,7 @@ class Wmma(Multiplier):
         return 256 if self.left == FLOAT16 else 64
 
     def layout(self, rows: int, depth: int) -> Layout:
-        return Layout(rows, depth * self.left.itemsize, self.least_depth, alignment=32)
+        return Layout(rows, depth * self.left.itemsize, self.least_depth, is_strided=True)
 
     def multiply(self, f: Thread, sums: Sums, a: Panels, b: Panels) -> None:
         words, kind = (8, "f16") if self.left == FLOAT16 else (2, _PTX_TYPES[self.left])
@@ -185,16 +185,16 @@ class Fma(Multiplier):
     name = "fma"
 
     def multiply(self, f: Thread, sums: Sums, a: Panels, b: Panels) -> None:
-        a, b = a.from_row(f.lane >> 2), b.from_row(2 * (f.lane & 3))
+        row, pair = f.lane >> 2, 2 * (f.lane & 3)
         of = operations.type_of(self.left).vector(VECTOR_BYTES // self.left.itemsize)
         with f.loop(0, f.value(a.layout.depth, I32), VECTOR_BYTES) as byte:
-            left = [self._terms(f, f.read("shared", of, a.at(8 * i, byte))) for i in range(len(sums))]
+            left = [self._terms(f, f.read("shared", of, a.at(row, byte, 8 * i))) for i in range(len(sums))]
             for j in range(len(sums[0])):
-                right = self._terms(f, f.read("shared", of, b.at(j // 2 * 8 + j % 2, byte)))
-                totals = [row[j].value for row in sums]
+                right = self._terms(f, f.read("shared", of, b.at(pair + j % 2, byte, j // 2 * 8)))
+                totals = [own[j].value for own in sums]
                 for number, y in enumerate(right):
                     totals = [self._added(f, x[number], y, total) for x, total in zip(left, totals, strict=True)]
-                _update([row[j] for row in sums], totals)
+                _update([own[j] for own in sums], totals)
 
     def _terms(self, f: Thread, chunk: Value) -> list[Value]:
         """The operands of the instructions that multiply 16 bytes."""

@@ -16,6 +16,7 @@ from stoker.targets.cuda.simt.scope import Run, Scope
 from stoker.targets.cuda.simt.thread import Thread
 
 _BANKS_BYTES = 128
+_WMMA_ALIGNMENT = 32
 _MOST_LOADS_AHEAD = 2
 """For each element. An operand that is computed from more would not fit in registers during a step."""
 
@@ -24,24 +25,29 @@ _MOST_LOADS_AHEAD = 2
 class Layout:
     """A tile in shared memory, as panels: each holds `width` bytes of K of every row, one row after another.
 
-    Eight neighbouring rows of a panel are contiguous, and each panel starts in other banks than the one before it. So
-    neither writing along a row nor reading down a panel meets a bank conflict, and no address needs a swizzle.
+    Eight neighbouring rows of a panel are contiguous, so reading down a panel meets no bank conflict. For writing along
+    a row to meet none, each panel has those rows in another order. That takes no padding, which on a T4 would cost
+    the usual tiles their second block. `wmma` knows only strides, so a layout that `is_strided` skews its panels.
     """
 
     rows: int
     depth: int
     """In bytes."""
-    width: int
-    alignment: int = VECTOR_BYTES
+    width: int = VECTOR_BYTES
+    is_strided: bool = False
 
     @property
     def panels(self) -> int:
         return self.depth // self.width
 
     @property
+    def shift(self) -> int:
+        """By how many bytes a row moves from one panel to the next."""
+        return max(_BANKS_BYTES >> (self.panels - 1).bit_length(), _WMMA_ALIGNMENT if self.is_strided else self.width)
+
+    @property
     def pitch(self) -> int:
-        skew = max(_BANKS_BYTES >> (self.panels - 1).bit_length(), self.width, self.alignment)
-        return self.rows * self.width + skew % _BANKS_BYTES
+        return self.rows * self.width + self.shift % _BANKS_BYTES * self.is_strided
 
     @property
     def bytes(self) -> int:
@@ -53,12 +59,17 @@ class Panels:
     layout: Layout
     start: Value
 
-    def at(self, row: Value | int, byte: Value | int = 0) -> Value:
-        width = self.layout.width
-        return self.start + row * width + (byte >> width.bit_length() - 1) * self.layout.pitch + (byte & width - 1)
+    def at(self, row: Value | int, byte: Value | int = 0, below: int = 0) -> Value:
+        """The address of a byte of the row that is `below` this one, by a multiple of eight."""
+        layout, width = self.layout, self.layout.width
+        panel, within = byte >> width.bit_length() - 1, row * width
+        if not layout.is_strided:
+            within ^= panel * layout.shift & _BANKS_BYTES - 1
+        return self.start + within + (panel * layout.pitch + (byte & width - 1)) + below * width
 
     def from_row(self, row: Value | int) -> Panels:
-        return replace(self, start=self.at(row))
+        """For a multiple of eight."""
+        return replace(self, start=self.start + row * self.layout.width)
 
 
 class Share(NamedTuple):

@@ -1,6 +1,7 @@
 """Checking an engine's GPU code against what a Jetson's oldest driver can load.
 
 `python -m tests.support.boards MODEL...` cross-builds each model for every board in FP16, and checks it.
+No kernel may spill registers.
 """
 
 import re
@@ -19,6 +20,7 @@ BOARDS = {
     "jetson-nano": (53, 6.3, 48),
     "jetson-tx2": (62, 6.3, 48),
     "jetson-xavier": (72, 6.3, 96),
+    "sm_75": (75, 8.7, 64),
     "jetson-orin": (87, 7.4, 163),
 }
 
@@ -39,7 +41,9 @@ def check_kernels(engine, board, scratch):
         assert float(re.search(r"\.version (\S+)", ptx)[1]) <= newest
         assert kernel.shared_bytes <= shared_kib * 1024
         Path(scratch, "kernel.ptx").write_text(ptx)
-        subprocess.run([old_assembler(), f"-arch=sm_{sm}", "kernel.ptx"], cwd=scratch, check=True)
+        command = [old_assembler(), "-v", f"-arch=sm_{sm}", "kernel.ptx"]
+        report = subprocess.run(command, cwd=scratch, check=True, capture_output=True, text=True).stderr
+        assert not re.search(r"[1-9]\d* bytes spill", report), report
     return len(kernels)
 
 

@@ -72,6 +72,9 @@ class Warp:
         memory, places = self._memory(name, operands[active, 0], size, writes=True)
         memory[places] = _elements(operands[active, 1:], "u8")[:, :size]
 
+    def prefetch(self, name, operands, active, _):
+        self._memory(name, operands[active, 0], 1, writes=False)
+
     def shfl(self, name, operands, active, numbers):
         return _elements(operands[np.arange(WARP) ^ numbers[0]], "s32")
 

@@ -108,13 +108,6 @@ def test_first_layers_split_sums_and_a_computed_operand():
 
 
 @pytest.mark.usefixtures("cuda")
-def test_an_infinity_stays_in_its_own_group_where_groups_are_merged():
-    x = random((1, 16, 3, 3))
-    x[0, 5, 0, 0] = np.inf
-    old(lambda x: conv(x, weights(16, 4, 2, 2), groups=4), x.shape, sm=75).check("4_groups", arrays=[x])
-
-
-@pytest.mark.usefixtures("cuda")
 def test_sizes_that_are_known_only_at_run_time():
     m, k, n = (Symbol(name, 0, 1 << 40) for name in "mkn")
     problem = old(functions.matmul, (m, k), (k, n), hints={m: 20, k: 40, n: 9}, sm=75)

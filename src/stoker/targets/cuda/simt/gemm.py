@@ -26,6 +26,7 @@ from stoker.targets.cuda.simt.scope import Run, Scope
 from stoker.targets.cuda.simt.staging import Commit, Layout, Panels, Stage, double_buffer, runs_along, shares
 from stoker.targets.cuda.simt.thread import Thread
 
+_STEPS_AHEAD = 4
 _RUN = 4
 """The results that a thread finishes at a time: 16 bytes of sums."""
 
@@ -41,6 +42,8 @@ class Tile:
     across: int
     rows_first: bool = False
     """Whether blocks that run side by side share their columns, while A stays in the cache, or else their rows."""
+    prefetches: bool = False
+    """Whether B is asked into the L2 cache a few steps ahead."""
 
     @property
     def warps(self) -> int:
@@ -110,6 +113,10 @@ class _Kernel:
         first = step * self._tile.k
         return [self._a.fetch(self._first_row, first), *(each.fetch(self._first_column, first) for each in self._b)]
 
+    def _prefetch(self, step: Value) -> None:
+        for each in self._b if self._tile.prefetches else ():
+            each.prefetch(self._first_column, step * self._tile.k)
+
     def _panels(self, start: Value) -> tuple[Panels, Panels]:
         return Panels(self._layouts[0], start), Panels(self._layouts[1], start + self._layouts[0].bytes)
 
@@ -131,11 +138,15 @@ class _Kernel:
     def _main_loop(self, sums: Sums) -> None:
         f, size = self._f, sum(layout.bytes for layout in self._layouts)
         last = f.size(sizes.maximum(self._steps - 1, 0))
-        self._commit(self._fetch(f.size(0)), f.shared)
+        fetched = self._fetch(f.size(0))
+        for ahead in range(1, _STEPS_AHEAD):
+            self._prefetch(f.size(ahead))
+        self._commit(fetched, f.shared)
         if self._steps != 1:
             with f.loop(0, last) as step:
                 current, following = double_buffer(f, f.shared, size, step)
                 fetched = self._fetch(step + 1)
+                self._prefetch(step + _STEPS_AHEAD)
                 self._multiply(self._multiplier, sums, current)
                 self._commit(fetched, following)
         self._multiply(self._multiplier, sums, double_buffer(f, f.shared, size, last)[0])

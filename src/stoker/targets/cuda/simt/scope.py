@@ -238,6 +238,11 @@ class Scope:
             self._loaded[key] = loaded.cast(type_of(load.dtype))
         return self._loaded[key]
 
+    def prefetch(self, load: Load) -> None:
+        """Asks the L2 cache for the start of the run."""
+        _, address, mask = self._pieces(load.buffer, load.offset, load.mask)[0]
+        self.f.ptx("@$1 prefetch.global.L2 [$0];", (), address, mask)
+
     def store_all(self, stores: Sequence[Store], only: Value) -> None:
         f, values = self.f, [self.scalar(store.value) for store in stores]
         for store, value in zip(stores, values, strict=True):

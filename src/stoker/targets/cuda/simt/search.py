@@ -37,6 +37,8 @@ _WARP_GRIDS = ((1, 2), (2, 1), (1, 4), (2, 2), (4, 1), (2, 4), (4, 2))
 _DEPTH_BYTES = (32, 64, 128, 256)
 _SPLITS = (2, 4, 8)
 _MOST_OFFERED = 12
+_FEW_TILES = 8
+"""With no more along M, the blocks that share weights ask for them together, so each step would wait for memory."""
 _MOST_REGISTERS = 240
 """By our estimate, which leaves `ptxas` some room below 255."""
 _HALF2_TOLERANCE = 2e-3
@@ -127,7 +129,7 @@ def _tiles(work: Work, multiplier: Multiplier, gpu: GpuModel, most_rows: int) ->
             and registers <= _MOST_REGISTERS
             and gpu.resident_blocks(tile.warps, registers, shared)
         ):
-            yield tile
+            yield replace(tile, prefetches=work.m <= _FEW_TILES * tile.m and work.k > 2 * tile.k)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -16,7 +16,7 @@ from stoker.targets.cuda.simt.scope import Run, Scope
 from stoker.targets.cuda.simt.thread import Thread
 
 _BANKS_BYTES = 128
-_WMMA_ALIGNMENT = 32
+_WMMA_ALIGNMENT = _SECTOR_BYTES = 32
 _MOST_LOADS_AHEAD = 2
 """For each element. An operand that is computed from more would not fit in registers during a step."""
 
@@ -165,6 +165,16 @@ class Stage:
                     f.write("shared", chunk, panels.at(row, byte), is_own)
 
         return commit
+
+    def prefetch(self, first_row: Value, first_k: Value) -> None:
+        """Has the L2 cache fetch a later tile of an operand that lies in memory as it is. That takes no registers."""
+        f, run, layout, scope = self._scope.f, self._run, self._layout, self._scope.afresh()
+        if isinstance(self._element, Load) and not (self._transposes or self._gathers):
+            for row, sector, _ in shares(f, layout.rows, layout.depth // _SECTOR_BYTES):
+                position = scope.clamped(self._row, first_row + row.cast(f.index), layout.rows)
+                chunk = f.divide(first_k, run.width)[0] + sector.cast(f.index) * (_SECTOR_BYTES // VECTOR_BYTES)
+                at = scope.at({self._row: position, run.chunk: chunk})
+                at.only_if(chunk < f.size(extent_of(run.chunk))).prefetch(self._element)
 
 
 def runs_along(element: Scalar, axis: Symbol) -> bool:

@@ -8,7 +8,7 @@ import logging
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 from stoker import runtime
 from stoker.errors import OptionError
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from stoker.compiler.options import BuildOptions, Metric, Shapes
     from stoker.files.labels import Labels
     from stoker.files.overwriting import File
+    from stoker.onnx.pytorch import Export
     from stoker.quantize.samples import Samples
     from stoker.verification.report import Report
 
@@ -31,8 +32,9 @@ _log = logging.getLogger("stoker")
 
 
 def build(
-    model: str | os.PathLike[str] | bytes | onnx.ModelProto,
+    model: str | os.PathLike[str] | bytes | onnx.ModelProto | Any,
     *,
+    example_inputs: Any = None,
     device: str = "auto",
     precision: str = "fp32",
     weights: str | None = None,
@@ -80,7 +82,9 @@ def build(
     """Build a tuned engine from an ONNX model.
 
     Args:
-        model: A path, an `hf://OWNER/REPOSITORY/FILE` address, the model's bytes, or an `onnx.ModelProto`.
+        model: A path, an `hf://OWNER/REPOSITORY/FILE` address, the model's bytes, or an `onnx.ModelProto`. Or
+            from PyTorch a module, an `ExportedProgram`, the path of a `.pt2` file, or an `ONNXProgram`.
+        example_inputs: For a module, a tuple of its arguments or a dictionary of its keywords.
         device: "cuda", a numbered GPU such as "cuda:1", "cpu", or "auto" for the GPU if there is one.
         precision: "fp32", "tf32", "fp16", "bf16", "int8", "fp8" or "auto".
         weights: "int8" or "int4" rounds the weights alone, in blocks. It needs no samples, and errs less with them.
@@ -138,8 +142,9 @@ def build(
 
     if (layer_devices or dla_core is not None) and dla is None:
         raise OptionError('layers are placed only in a build for a DLA. Name the board with dla="jetson-orin" (--dla).')
+    model = _exported(model, example_inputs, shapes)
     options = BuildOptions(
-        device=device,
+        device=model.device if device == "auto" and not target and _is_export(model) else device,
         precision=precision,
         weights=weights,
         shapes=shapes,
@@ -177,11 +182,26 @@ def build(
         ),
         labels=() if labels is None else read_labels(labels),
     )
-    return build_with(model, options, [labels] if isinstance(labels, str | os.PathLike) else [])
+    engine = build_with(model, options, [labels] if isinstance(labels, str | os.PathLike) else [])
+    engine._result_structure = model.result_structure if _is_export(model) else None
+    return engine
+
+
+def _is_export(model: object) -> TypeGuard[Export]:
+    return type(model).__module__ == "stoker.onnx.pytorch"
+
+
+def _exported(model: Any, example_inputs: Any, shapes: Shapes | None) -> Any:
+    """Any other model is passed through, with no import."""
+    if example_inputs is None and not any(kind.__module__.startswith("torch.") for kind in type(model).__mro__):
+        return model
+    from stoker.onnx.pytorch import export
+
+    return export(model, example_inputs, shapes)
 
 
 def verify(
-    model: str | os.PathLike[str] | bytes | onnx.ModelProto,
+    model: str | os.PathLike[str] | bytes | onnx.ModelProto | Any,
     engine: Engine | str | os.PathLike[str] | bytes | None = None,
     *,
     inputs: Samples | None = None,
@@ -192,7 +212,7 @@ def verify(
     """Compare an engine with onnxruntime. The report is true if they match, and else names the first faulty node.
 
     Args:
-        model: The ONNX model, as for `build`.
+        model: As for `build`. A PyTorch module, with `example_inputs`, is itself the reference.
         engine: An engine of that model, its path or its bytes. Without one, `build(model, **options)` makes it.
         inputs: Arrays by name, an iterable of such, or a folder. By default they are the calibration samples, or are
             made up at each profile's smallest, usual and largest shapes.
@@ -204,12 +224,17 @@ def verify(
     from stoker.files.tensors import files_of_samples
     from stoker.onnx.reading import model_files, read_model
     from stoker.onnx.writing import to_proto
+    from stoker.verification.pytorch import ModuleReference
     from stoker.verification.verifying import verify_engine
     from stoker.vision.inputs import with_full_mask
 
     check_tolerance(tolerance)
     if inputs is None and not isinstance(options.get("calibration"), Iterator):
         inputs = options.get("calibration")
+    model = _exported(model, options.pop("example_inputs", None), options.get("shapes"))
+    judge = ModuleReference(model) if _is_export(model) and model.call else None
+    if inputs is None and judge is not None:
+        inputs = None if options.get("frames") else judge.examples()
     read = chain(
         model_files(model),
         files_of_samples(inputs),
@@ -220,7 +245,7 @@ def verify(
     if not isinstance(engine, Engine):
         engine = build(model, **options) if engine is None else load(engine, **options)
     source = with_full_mask(read_model(model)) if "frames" in engine.header else read_model(model)
-    return verify_engine(to_proto(source), engine, inputs, tolerance, save_fault)
+    return verify_engine(to_proto(source), engine, inputs, tolerance, save_fault, judge)
 
 
 def register_operator(

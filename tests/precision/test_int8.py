@@ -1,5 +1,7 @@
 """Calibration, TensorRT's cache, the quantised model, and `precision="auto"`."""
 
+import re
+
 import ml_dtypes
 import numpy as np
 import onnx
@@ -25,7 +27,7 @@ from tests.support.precision_models import deep_network, images, l2_error, resid
 
 def in_bytes(engine):
     products = (
-        layer for layer in engine.layers if layer["precision"] == "int8" and layer["kind"] in ("Conv", "MatMul")
+        layer for layer in engine.layers if layer["precision"] == "int8" and re.search("Conv|MatMul", layer["kind"])
     )
     return {name for layer in products for name in layer["nodes"]}
 
@@ -274,7 +276,7 @@ def test_layers_inside_if_loop_and_functions_run_on_bytes(build, source, tmp_pat
     )
     options = {"calibration": with_flags(rows(6)), "calibration_cache": cache, "save_quantized": path}
     engine = build(model, precision="int8", optimization_level=0, **options)
-    assert {layer["precision"] for layer in engine.layers if layer["kind"] == "MatMul"} == {"int8"}
+    assert {layer["precision"] for layer in engine.layers if "MatMul" in layer["kind"]} == {"int8"}
     assert in_bytes(engine) >= {"yes", "no", "round"}
     onnx.checker.check_model(path, full_check=True)
     for feed in with_flags(rows(1, seed=1)):

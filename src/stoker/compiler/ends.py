@@ -21,10 +21,10 @@ from stoker.ir import sizes
 from stoker.ir.dtypes import Array
 from stoker.ir.evaluate import EvaluationError, evaluate
 from stoker.ir.graph import Model
+from stoker.onnx.describing import declarations_of, metadata_of
 from stoker.onnx.importer import survey
 from stoker.onnx.inputs import declared_shape, graph_inputs
 from stoker.onnx.problems import error_for
-from stoker.onnx.reading import metadata_of
 from stoker.quantize.samples import samples_for
 from stoker.vision.boxes import Head
 from stoker.vision.ends import Bounds, Ends, attach
@@ -49,7 +49,13 @@ def settle_ends(model: onnx_ir.Model, options: BuildOptions) -> tuple[onnx_ir.Mo
         head = find_head(evidence, request.head, request.box_format)
         ends, labels = dataclasses.replace(ends, head=head, selection=request.selection), _aligned(labels, head)
         _log.info("The outputs are read as the head '%s', with boxes as %s.", head.name, head.box_format)
-    header = {"metadata": metadata, "labels": labels, **(ends.header() if ends else {}), **options.header}
+    header = {
+        "metadata": metadata,
+        "labels": labels,
+        **declarations_of(model),
+        **(ends.header() if ends else {}),
+        **options.header,
+    }
     samples = None if options.calibration is None else samples_for(header, options.calibration)
     return model, dataclasses.replace(options, ends=ends, header=header, calibration=samples)
 

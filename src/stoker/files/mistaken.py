@@ -10,7 +10,10 @@ from collections.abc import Callable
 from stoker.runtime.engine_file import MAGIC
 
 _KERAS = "a Keras model", "Convert it to ONNX with model.export('model.onnx', format='onnx'), or with tf2onnx."
-_PYTORCH = "a PyTorch model", "Load it in PyTorch, and export it with torch.onnx.export."
+_PYTORCH = (
+    "a PyTorch model",
+    "Load it in PyTorch, and pass the module to stoker.build, or export it with torch.onnx.export.",
+)
 _TENSORFLOW = "a TensorFlow model", "Convert it to ONNX with python -m tf2onnx.convert."
 _PADDLE = "a PaddlePaddle model", "Convert it to ONNX with paddle2onnx."
 _ARCHIVE = "an archive", "Unpack it, and pass the .onnx file that is in it."

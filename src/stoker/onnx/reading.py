@@ -17,11 +17,14 @@ from google.protobuf.message import DecodeError
 
 from stoker.errors import ModelError
 from stoker.files.mistaken import what_folder_is, what_it_is
+from stoker.onnx import pytorch
 from stoker.onnx.external import find_external_data
 from stoker.onnx.upgrading import upgraded
 from stoker.spelling import HUB_SCHEME
 
-ModelSource: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto | onnx_ir.Model
+ModelSource: TypeAlias = (
+    str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto | onnx_ir.Model | pytorch.Export
+)
 
 REPEATED_OPSETS = "stoker.repeated_opsets"
 """The key, in a model's `meta`, of the domains that its file imported more than once."""
@@ -37,6 +40,12 @@ def read_model(source: ModelSource, *, beside: str | os.PathLike[str] | None = N
     """
     if isinstance(source, onnx_ir.Model):
         return source
+    if isinstance(source, pytorch.Export):
+        return source.model
+    if _is_program_file(source):
+        model = pytorch.load_program(str(source)).model
+        model.meta[_FILES] = [Path(str(source)).resolve()]
+        return model
     if isinstance(source, onnx.ModelProto):
         return _deserialize(source, "the model", None)
     if isinstance(source, bytes | bytearray | memoryview):
@@ -49,6 +58,10 @@ def read_model(source: ModelSource, *, beside: str | os.PathLike[str] | None = N
     return _deserialize(proto, f"'{os.fspath(source)}'", path)
 
 
+def _is_program_file(source: object) -> bool:
+    return isinstance(source, str | os.PathLike) and Path(source).suffix.lower() == ".pt2" and os.path.isfile(source)
+
+
 def model_path(source: str | os.PathLike[str]) -> Path:
     """Where a model's file is on this machine, after fetching it and its weights if `source` is an address."""
     name = os.fspath(source)
@@ -58,8 +71,10 @@ def model_path(source: str | os.PathLike[str]) -> Path:
 def model_files(source: ModelSource) -> Iterator[Path]:
     """The files that a model is read from, by their real paths: its own, and those of its external weights."""
     is_path = isinstance(source, str | os.PathLike)
+    if _is_program_file(source):
+        yield Path(str(source)).resolve()
     # A pipe can be read only once.
-    if not is_path or os.path.isfile(str(source)) or str(source).startswith(HUB_SCHEME):
+    elif not is_path or os.path.isfile(str(source)) or str(source).startswith(HUB_SCHEME):
         yield from read_model(source).meta.get(_FILES, ())
 
 
@@ -143,14 +158,6 @@ def _deserialize(proto: onnx.ModelProto, what: str, path: Path | None) -> onnx_i
     model.meta[_FILES] = [] if path is None else [path.resolve(), *(Path(folder or "", name) for name in weights)]
     model.meta[REPEATED_OPSETS] = [domain for domain, count in Counter(d for d, _ in imports).items() if count > 1]
     return model
-
-
-def metadata_of(model: onnx_ir.Model) -> dict[str, str]:
-    def text(entry: str | bytes) -> str:
-        # Protobuf gives a string that is not UTF-8 as bytes.
-        return entry.decode(errors="replace") if isinstance(entry, bytes) else entry
-
-    return {text(key): text(value) for key, value in model.metadata_props.items()}
 
 
 def graphs_of(model: onnx_ir.Model) -> list[onnx_ir.Graph | onnx_ir.Function]:

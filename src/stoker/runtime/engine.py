@@ -8,10 +8,12 @@ import numpy as np
 
 from .captures import release_unused
 from .context import Context, Pause
+from .cuda import Gpu
 from .engine_file import EngineFile, Path, Source
 from .errors import InputError, StokerError
 from .host import byte_count, memory_limit
 from .program import Program, Settings
+from .pytorch import TorchCaller
 from .selection import NoCodeError, choose_target, parse_device
 from .sequence import Sequence, run_once
 from .session import Observer, Session, with_own_ranks
@@ -66,11 +68,20 @@ class Engine:
         self._settings = settings
         self._program: Optional[Program] = None
         self._idle: List[Session] = []
+        self._caller: Optional[TorchCaller] = None
+        self._result_structure: Any = None  # Of a module's results, where the header cannot hold it.
         self._idle_sequences: List[Sequence] = []
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(tensor.name for tensor in side) for side in (self.inputs, self.outputs))
         return f"<stoker.Engine on {self.device}: ({inputs}) -> ({outputs})>"
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        """Runs on PyTorch's tensors and current stream, with the arguments and results of its module."""
+        if self._caller is None:
+            self.create_context()
+            self._caller = TorchCaller(self._loaded(), self.header.get("call"), self._result_structure)
+        return self._caller(arguments, keywords)
 
     def __reduce__(self) -> Tuple[Any, ...]:
         return load, (
@@ -92,6 +103,10 @@ class Engine:
     def device(self) -> str:
         """'cpu' or 'cuda'."""
         return self.file.directory.targets[self._target_number].device
+
+    @property
+    def gpu(self) -> Optional[Gpu]:
+        return self._loaded().gpu
 
     @property
     def threads(self) -> int:

@@ -43,6 +43,7 @@ class Session:
             (number, name, dtype, self._records[len(self._inputs) + number])
             for number, (name, dtype, _) in enumerate(self._outputs)
         ]
+        self._output_numbers = {tensor.name: number for number, tensor in enumerate(self._outputs)}
         self._is_plain = False  # A first run by the long way finds out.
         self._shapes: Optional[List[Shape]] = None
         self._output_shapes: List[Shape] = []
@@ -102,22 +103,25 @@ class Session:
     ) -> Dict[str, Any]:
         context, first = self._context, len(self._inputs)
         held: List[object] = []
-        buffers = {name: self._take_buffer(name, given[name], held) for name in given}
+        # In place of a buffer, a function may make one for a type and a shape.
+        buffers = {name: self._take_buffer(name, given[name], held) for name in given if not callable(given[name])}
         targets: Dict[int, Tensor] = {}
         try:
             sources = self._bind_inputs(inputs, held)
             shapes = context.output_shapes()
 
             def place(name: str, shape: Shape, count: int = 0) -> None:
-                number = first + [tensor.name for tensor in self._outputs].index(name)
-                targets[number] = self._bind_output(number, shape, buffers.get(name))
+                number = first + self._output_numbers[name]
+                make = given.get(name)
+                buffer = make(self._program.tensors[number].dtype, shape) if callable(make) else buffers.get(name)
+                targets[number] = self._bind_output(number, shape, buffer)
 
             late = False
             for number, shape in enumerate(shapes, first):
                 if UNKNOWN in shape:
                     late = True
                 else:
-                    targets[number] = self._bind_output(number, shape, buffers.get(self._outputs[number - first].name))
+                    place(self._outputs[number - first].name, shape)
             if late or any(self._gpu and isinstance(buffer, np.ndarray) for buffer in buffers.values()):
                 self._check_apart(sources, buffers)
             context.launch(timeout, place if late else None, observer)
@@ -127,7 +131,9 @@ class Session:
             self._abandon(self._apart_from(inputs, buffers) if isinstance(error, InputError) else buffers)
             raise
         self._is_plain = self._gpu is None and not late and not context.reads_values
-        return {name: given.get(name, targets[number]) for number, (name, _, _) in enumerate(self._outputs, first)}
+        return {
+            name: given[name] if name in buffers else targets[first + at] for name, at in self._output_numbers.items()
+        }
 
     def _bind_inputs(self, inputs: Mapping[str, Any], held: List[object]) -> List[Tensor]:
         check_names(self._inputs, inputs)
@@ -151,6 +157,8 @@ class Session:
 
     def _take_input(self, number: int, value: Any, held: List[object]) -> Tensor:
         tensor = self._inputs[number]
+        if isinstance(value, RawTensor):
+            return value if self._on_gpu[number] else value.read(self._stream)
         if is_ready(value, tensor.dtype):
             ready: np.ndarray = value
             return ready
@@ -168,7 +176,7 @@ class Session:
         if tensor is None:
             raise unknown_name(name, "output", self._outputs)
         label = f"the buffer for output '{name}'"
-        usable = isinstance(value, np.ndarray) and value.flags.carray
+        usable = isinstance(value, RawTensor) or (isinstance(value, np.ndarray) and value.flags.carray)
         if not isinstance(value, np.ndarray) and hasattr(value, "__dlpack__"):
             borrowed = borrow(label, value, self._gpu, self._stream)
             held.append(borrowed)

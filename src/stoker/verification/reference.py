@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -25,9 +26,12 @@ class ReferenceFailure(StokerError):
 def _session(model: onnx.ModelProto) -> Any:
     """With onnxruntime's own optimiser off, so that each node means just what it says. None if it refuses the model."""
     try:
-        import onnxruntime
+        module = importlib.import_module("onnxruntime")
     except ImportError:
-        raise ReferenceFailure("verifying needs onnxruntime. Install Stoker with its [verify] extra.") from None
+        module = None
+    # Under `python -m stoker.onnxruntime`, that module is Stoker itself.
+    if (onnxruntime := getattr(module, "__wrapped__", module)) is None:
+        raise ReferenceFailure("verifying needs onnxruntime. Install Stoker with its [verify] extra.")
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = 4
@@ -39,6 +43,8 @@ def _session(model: onnx.ModelProto) -> Any:
 
 class Reference:
     """Runs a model whole in onnxruntime. If that lacks one of its nodes, it runs the others one by one."""
+
+    name = "onnxruntime"
 
     def __init__(self, model: onnx.ModelProto) -> None:
         self._model, self._session = model, _session(model)

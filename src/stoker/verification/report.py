@@ -68,6 +68,7 @@ class Report:
     """The operators that onnxruntime lacks, for which Stoker's own definitions were evaluated in NumPy."""
     overall: tuple[Comparison, ...] = ()
     """What is judged over all runs together, as a detector's boxes are."""
+    reference: str = "onnxruntime"
 
     @property
     def passed(self) -> bool:
@@ -104,7 +105,7 @@ class Report:
                 lines.append("The model finds nothing in these inputs, so its layers were checked one by one instead.")
                 lines.append("  To compare boxes, give pictures of what it detects, with --samples FOLDER.")
         verdict = "matches" if self.passed else "does NOT match"
-        lines.append(f"The {self.precision} engine on {self.device} {verdict} onnxruntime.")
+        lines.append(f"The {self.precision} engine on {self.device} {verdict} {self.reference}.")
         if self.evaluated:
             lines.append(
                 f"onnxruntime cannot run {', '.join(self.evaluated)}, so Stoker's own definitions stood in, evaluated "

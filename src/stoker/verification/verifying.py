@@ -100,12 +100,14 @@ def verify_engine(
     inputs: Samples | None,
     tolerance: float | None,
     fault_path: str | os.PathLike[str] | None,
+    judge: Reference | None = None,
 ) -> Report:
     ends = Ends.from_header(engine.header)
     _check_kinship(model, engine, ends)
     inputs = None if inputs is None else samples_for(engine.header, inputs)
     is_random, source = engine.header.get("is_random"), model
-    reference, bar = None if is_random else Reference(model), _bar(model, engine, tolerance)
+    judge = None if is_random else judge or Reference(model)
+    reference, bar = judge, _bar(model, engine, tolerance)
     runs: list[Run] = []
     evaluated: dict[str, None] = {}
     worst: tuple[tuple[float, ...], onnx.ModelProto, Mapping[str, Array]] | None = None
@@ -154,4 +156,4 @@ def verify_engine(
             fault = dataclasses.replace(fault, saved=str(fault_path))
     if is_random:
         engine.seed()
-    return dataclasses.replace(report, fault=fault)
+    return dataclasses.replace(report, fault=fault, reference=(judge or Reference).name)

@@ -13,12 +13,14 @@ from stoker.compiler.options import BuildOptions
 from stoker.compiler.profiles import Profile
 from stoker.errors import OptionError
 from stoker.ir import functions, shaping, sizes
-from stoker.ir.graph import Graph, Model
+from stoker.ir.graph import Graph, Model, Value
+from stoker.ir.primitives import If
 from stoker.ir.sizes import Size, Symbol
 from stoker.ir.trace import Trace
 from stoker.onnx.inputs import graph_inputs
 from stoker.onnx.state import has_past
-from stoker.optimize.caches import Cache, find_caches, multiplied_types, with_caches
+from stoker.optimize.caches import Cache, change_in_branches, find_caches, multiplied_types, with_caches
+from stoker.optimize.flow import users_of
 from stoker.optimize.precision import choose_widths
 from stoker.runtime.abi import Start
 from stoker.runtime.tables import CACHE_FLAG, LENGTH_SUFFIX, NEXT_TOKEN, UNDO_SUFFIX, Link
@@ -80,6 +82,10 @@ def from_empty(profiles: Sequence[Profile], pairs: Mapping[str, str]) -> list[Pr
     ]
 
 
+def _last(logits: Value) -> Value:
+    return shaping.narrow(logits, 1, logits.shape[1] - 1, 1)
+
+
 def with_last_logits(model: Model, pairs: Mapping[str, str]) -> Model:
     """Cuts the logits down to the last position's, and adds the greedy choice among them."""
     outputs = dict(zip(model.output_names, model.graph.outputs, strict=True))
@@ -91,9 +97,10 @@ def with_last_logits(model: Model, pairs: Mapping[str, str]) -> Model:
         )
     with Trace() as trace:
         trace.nodes += model.graph.nodes
-        count = outputs[name].shape[1]
-        shaping.require(sizes.less(0, count), "there is no last position among {}: give at least one token", count)
-        outputs[name] = last = shaping.narrow(outputs[name], 1, count - 1, 1)
+        x = outputs[name]
+        is_merged = isinstance(x.primitive, If) and not x.primitive.symbols and users_of(model.graph)[x] == [None]
+        shaping.require(sizes.less(0, x.shape[1]), "there is no last position among {}: give a token", x.shape[1])
+        outputs[name] = last = change_in_branches(x, _last, _last) if is_merged else _last(x)
         outputs[NEXT_TOKEN] = shaping.squeeze(functions.arg_extreme("max", last, 2), 1, 2)
         return Model(trace.finish(model.graph.inputs, list(outputs.values())), model.input_names, tuple(outputs))
 

@@ -6,8 +6,7 @@ start. The length is then the axis of an input with no elements, so that it stay
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -227,27 +226,26 @@ class _Rewriter:
 
     def _result(self, cache: Cache, present: Value) -> Value:
         """All of the cache after the step. In a merged export, this changes what the If gives."""
-        sides, node = _in_branches(present, self._has_past), present.node
-        if sides is None or node is None:
+        if _in_branches(present, self._has_past) is None:
             return self._memory(present)
-        branch, at, before = node.primitive, node.outputs.index(present), self._inputs[cache.input]
-        assert isinstance(branch, p.If)
+        later = self._memory if cache.updates else lambda _: self._inputs[cache.input]
+        return change_in_branches(present, later, lambda rows: self._written(cache, rows, 0))
+
+
+def change_in_branches(result: Value, then: Callable[[Value], Value], otherwise: Callable[[Value], Value]) -> Value:
+    """Has an If give a function of one of its results instead. It edits the node, so no node may use that result."""
+    node = result.node
+    assert node is not None and isinstance(node.primitive, p.If)
+    at, bodies = node.outputs.index(result), []
+    for body, function in zip(node.primitive.bodies, (then, otherwise), strict=True):
         with Trace(nested=True) as trace:
-            filled = self._written(cache, sides[1], 0)
-        later = self._memory(sides[0]) if cache.updates else before
-        result = Value(TensorType(before.dtype, before.shape), node)
-        node.outputs = _with(node.outputs, at, result)
-        node.primitive = dataclasses.replace(
-            branch,
-            then=Graph((), branch.then.nodes, _with(branch.then.outputs, at, later)),
-            otherwise=Graph((), (*branch.otherwise.nodes, *trace.nodes), _with(branch.otherwise.outputs, at, filled)),
-            types=tuple(x.type for x in node.outputs),
-        )
-        return result
-
-
-def _with(values: Sequence[Value], at: int, value: Value) -> tuple[Value, ...]:
-    return (*values[:at], value, *values[at + 1 :])
+            changed = function(body.outputs[at])
+        bodies.append(Graph((), (*body.nodes, *trace.nodes), (*body.outputs[:at], changed, *body.outputs[at + 1 :])))
+    left, right = (body.outputs[at] for body in bodies)
+    shape = (sizes.select(node.primitive.condition, *pair) for pair in zip(left.shape, right.shape, strict=True))
+    node.outputs = (*node.outputs[:at], Value(TensorType(left.dtype, (*shape,)), node), *node.outputs[at + 1 :])
+    node.primitive = p.If(node.primitive.condition, bodies[0], bodies[1], tuple(x.type for x in node.outputs), ())
+    return node.outputs[at]
 
 
 def _undo_log(scatter: Node) -> Value:

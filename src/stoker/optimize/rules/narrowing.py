@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TypeAlias
 
 from stoker.ir import primitives as p
@@ -83,6 +84,8 @@ def _windows(graph: Graph, known: frozenset[Symbol]) -> dict[Node, Window]:
             demands[value] = dict(needed.items() & demands.get(value, needed).items())
     narrowed: dict[Node, Window] = {}
     for node in graph.nodes:
+        for body in node.primitive.bodies if isinstance(node.primitive, p.If) else ():
+            narrowed |= _windows(body, known)
         is_product = isinstance(node.primitive, p.MatMul | p.Attention)
         if windows[node] and (is_product or any(value.node in narrowed for value in node.inputs)):
             narrowed[node] = windows[node]
@@ -129,8 +132,19 @@ def compute_only_what_is_read(graph: Graph) -> Graph:
             parts[node.output] = emit(primitive, *operands)
         return None
 
-    # A window is now read earlier than before, so the checks that keep it in range must come earlier still.
+    return retrace(_with_checks_first(graph, known), visit)
+
+
+def _with_checks_first(graph: Graph, known: frozenset[Symbol]) -> Graph:
+    """A window is now read earlier than before, so the checks that keep it in range must come earlier still."""
+
+    def ordered(node: Node) -> Node:
+        if not isinstance(node.primitive, p.If):
+            return node
+        then, otherwise = (_with_checks_first(body, known) for body in node.primitive.bodies)
+        return replace(node, primitive=replace(node.primitive, then=then, otherwise=otherwise))
+
     nodes = sorted(
         graph.nodes, key=lambda node: not (isinstance(node.primitive, p.Require) and node.symbols() <= known)
     )
-    return retrace(Graph(graph.inputs, tuple(nodes), graph.outputs), visit)
+    return Graph(graph.inputs, tuple(map(ordered, nodes)), graph.outputs)

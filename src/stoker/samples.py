@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
@@ -16,7 +17,19 @@ from stoker.runtime.tables import CACHE_FLAG
 # Exporters' names for a decoder's inputs.
 _TOKENS = ("input_ids", "decoder_input_ids", "inputs_embeds")
 _WRITTEN_AT = ("write_indices", "nonpad_kv_seqlen")
+_PRESENT = re.compile(r"present(?:_key_values?)?(.*)")
 _SHORT_PAST = 15
+
+
+def paired_by_name(inputs: Sequence[str], outputs: Sequence[str]) -> dict[str, str]:
+    """For each of a decoder's outputs that is its next cache, the input that it feeds."""
+    pairs = {}
+    for output in outputs:
+        if found := _PRESENT.fullmatch(output):
+            names = (prefix + found[1] for prefix in ("past_key_values", "past_key_value", "past"))
+            if name := next(filter(inputs.__contains__, names), None):
+                pairs[output] = name
+    return pairs
 
 
 def covers_past(name: str, last_axis: str) -> bool:

@@ -25,6 +25,7 @@ from tests.support.decoders import (
     on_cpu,
     step_inputs,
 )
+from tests.support.onnx_models import parse
 
 
 @pytest.mark.parametrize("spelling", SPELLINGS)
@@ -156,6 +157,16 @@ def test_only_the_last_logits_are_computed_also_after_regenerating():
         step_inputs(sequence, IDS[:, :6], 0), observer=lambda pause: shapes.extend(map(np.shape, pause.read().values()))
     )
     assert shapes and (2, 6, WORDS) not in shapes
+
+
+def test_a_history_that_is_appended_to_takes_its_capacity_from_the_profile():
+    model = parse("""(float[n] past, float[k] x) => (float[m] present, float[1] total) {
+        present = Concat<axis=0>(past, x)  total = ReduceSum(present) }""")
+    engine = stoker.build(model, device="cpu", state="auto", shapes={"past": ((1,), (2,), (3,))}, optimization_level=0)
+    sequence = engine.create_sequence()
+    assert [sequence.run({"x": x})["total"][0] for x in ([1, 2], [], [4])] == [3, 3, 7]
+    with pytest.raises(stoker.InputError, match="capacity is 3"):
+        sequence.run({"x": [1]})
 
 
 def test_sequences_on_several_threads_never_mix():

@@ -2,6 +2,7 @@
 
 import json
 
+import huggingface_hub
 import numpy as np
 import onnx
 import pytest
@@ -12,6 +13,7 @@ import stoker
 from stoker.cli.app import main
 from stoker.cli.trtexec.command import main as stoker_exec
 from stoker.samples import made_up_inputs
+from stoker.text.exports import Export
 from stoker.text.sampling import Sampling
 from tests.support.decoders import POSITIONS, SPELLINGS, WORDS, decoder, expected_logits, on_cpu
 
@@ -110,6 +112,23 @@ def test_a_wrong_folder_is_refused(tmp_path, name, content, message):
         stoker.generate(tmp_path, "w3")
 
 
+def test_an_export_is_found_on_the_hub_and_a_failing_network_is_not_taken_for_a_missing_file(tmp_path, monkeypatch):
+    def download(repository, name, **_):
+        assert repository == "owner/name"
+        if not (tmp_path / name).exists():
+            raise huggingface_hub.errors.LocalEntryNotFoundError("no connection")
+        return tmp_path / name
+
+    write_export(tmp_path, end=5)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    monkeypatch.setattr(huggingface_hub, "is_offline_mode", lambda: True)
+    for address in ("hf://owner/name", "hf://owner/name/onnx/model.onnx"):
+        assert (Export(address).model, Export(address).end_tokens()) == ("hf://owner/name/onnx/model.onnx", {5})
+    monkeypatch.setattr(huggingface_hub, "is_offline_mode", lambda: False)
+    with pytest.raises(stoker.ModelError, match="no connection"):
+        Export("hf://owner/name")
+
+
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_made_up_inputs_are_consistent(spelling):
     engine = on_cpu(spelling)
@@ -119,7 +138,10 @@ def test_made_up_inputs_are_consistent(spelling):
 
 
 def test_stoker_exec_takes_a_decoder_without_shapes(tmp_path, capsys):
-    onnx.save(decoder("concat"), tmp_path / "model.onnx")
+    model = decoder("group_query")
+    for cache in model.graph.input[-2:]:
+        cache.type.tensor_type.shape.dim[3].dim_param = "kv_cache_dim"  # As onnxruntime-genai writes it.
+    onnx.save(model, tmp_path / "model.onnx")
     flags = "--builderOptimizationLevel=0", "--duration=0", "--warmUp=0", "--iterations=1"
     assert not stoker_exec([f"--onnx={tmp_path / 'model.onnx'}", *flags])
     assert "attention_mask with dimensions 1x2 " in capsys.readouterr().out

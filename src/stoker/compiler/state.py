@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -24,12 +23,11 @@ from stoker.optimize.flow import users_of
 from stoker.optimize.precision import choose_widths
 from stoker.runtime.abi import Start
 from stoker.runtime.tables import CACHE_FLAG, LENGTH_SUFFIX, NEXT_TOKEN, UNDO_SUFFIX, Link
-from stoker.samples import covers_past
+from stoker.samples import covers_past, paired_by_name
 from stoker.spelling import suggestion
 
 _DEFAULT_CAPACITY = 4096
 _USUAL_PAST, _USUAL_PROMPT = 1023, 512
-_PRESENT = re.compile(r"present(?:_key_values?)?(.*)")
 
 
 def read_pairs(state: object, model: onnx_ir.Model) -> dict[str, str]:
@@ -38,7 +36,7 @@ def read_pairs(state: object, model: onnx_ir.Model) -> dict[str, str]:
     if state is None or state is False:
         return {}
     if state is True or state == "auto":
-        return _paired_by_name(inputs, outputs)
+        return _automatic_pairs(inputs, outputs)
     if not isinstance(state, Mapping):
         raise OptionError(f'state must be "auto", or map each output to the input that it feeds, not {state!r}.')
     for kind, given, names in (("output", list(state), outputs), ("input", list(state.values()), inputs)):
@@ -54,13 +52,8 @@ def read_pairs(state: object, model: onnx_ir.Model) -> dict[str, str]:
     return dict(state)
 
 
-def _paired_by_name(inputs: Sequence[str], outputs: Sequence[str]) -> dict[str, str]:
-    pairs = {}
-    for output in outputs:
-        if found := _PRESENT.fullmatch(output):
-            names = (prefix + found[1] for prefix in ("past_key_values", "past_key_value", "past"))
-            if name := next(filter(inputs.__contains__, names), None):
-                pairs[output] = name
+def _automatic_pairs(inputs: Sequence[str], outputs: Sequence[str]) -> dict[str, str]:
+    pairs = paired_by_name(inputs, outputs)
     if not pairs:
         raise OptionError(
             "state=\"auto\" pairs outputs such as 'present.0.key' with inputs such as 'past_key_values.0.key', and the "
@@ -74,7 +67,7 @@ def from_empty(profiles: Sequence[Profile], pairs: Mapping[str, str]) -> list[Pr
     """A sequence starts with nothing, whatever a profile gives as the least size of its state."""
 
     def lowered(least: tuple[int, ...], usual: tuple[int, ...], most: tuple[int, ...]) -> Any:
-        return tuple(0 if axis and n < most[axis] else n for axis, n in enumerate(least)), usual, most
+        return tuple(0 if n < most[axis] else n for axis, n in enumerate(least)), usual, most
 
     return [
         {name: lowered(*shapes) if name in pairs.values() else shapes for name, shapes in profile.items()}
@@ -187,8 +180,14 @@ class _Layout:
             if lengths and x.rank and (symbol := sizes.as_symbol(x.shape[-1])) and covers_past(name, symbol.name)
             if symbol.size not in rows and symbol not in self._lengths
         }
-        steps = (node.inputs[1].shape[cache.axis or -2] for cache in caches for node in cache.updates)
-        self._step_names = {symbol.name for symbol in sizes.symbols_of(steps)}
+        # How many positions a step adds. A model that scatters is taken to have them where attention does.
+        self._counts = [
+            node.inputs[1].shape[-2 if cache.axis is None else cache.axis]
+            for cache in caches
+            for node in cache.updates
+            if cache.axis is not None or node.inputs[1].rank > 2
+        ]
+        self._step_names = {symbol.name for symbol in sizes.symbols_of(self._counts)}
         limits = [int(symbol.high) for symbol in self._lengths if symbol.high < sizes.LARGEST]
         self.capacity = capacity or max(limits, default=_DEFAULT_CAPACITY)
 
@@ -242,8 +241,7 @@ class _Layout:
 
         free = sizes.symbols_of(size for x in self._others.values() for size in x.shape[x.rank > 1 :])
         steps = {symbol: near(symbol, min(count, self.capacity)) for symbol in free if symbol.name in self._step_names}
-        updates = ((cache, node) for cache in self._caches.values() for node in cache.updates)
-        fixed = [n for cache, node in updates if isinstance(n := node.inputs[1].shape[cache.axis or -2], int)]
+        fixed = [size for size in self._counts if isinstance(size, int)]
         count = min(steps.values(), default=max(fixed, default=1))
         past = min([max(self.capacity - count, 0), *(near(symbol, past) for symbol in self._lengths)])
         totals = {symbol: near(symbol, past + count) for symbol in self._totals}

@@ -17,6 +17,20 @@ _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len")
 _EXPORT = "Export one with: optimum-cli export onnx --model OWNER/NAME --task text-generation-with-past FOLDER"
 
 
+def _is_absent(address: str, failure: BaseException | None) -> bool:
+    """Whether the repository lacks the file. To take a failing network for that would drop a chat template unseen."""
+    import huggingface_hub as hub
+
+    if isinstance(failure, hub.errors.LocalEntryNotFoundError):
+        if _is_absent(address, failure.__cause__):  # A mirror's plain 404 comes wrapped.
+            return True
+        uri = hub.parse_hf_uri(address)
+        known = hub.try_to_load_from_cache(uri.id, uri.path_in_repo, revision=uri.revision, repo_type=uri.type)
+        return known is not None or hub.is_offline_mode()
+    is_missing = isinstance(failure, hub.errors.HfHubHTTPError) and failure.response.status_code == 404
+    return is_missing and not isinstance(failure, hub.errors.RepositoryNotFoundError | hub.errors.RevisionNotFoundError)
+
+
 class Export:
     """`source` is the folder, or one of the ONNX files in it. Other files lie beside the model, or one folder up."""
 
@@ -32,7 +46,6 @@ class Export:
         self._folders = [(posixpath.dirname(name) or ".") if is_model else name.rstrip("/") or "/"]
         if posixpath.basename(self._folders[0] if self._is_remote else os.path.abspath(self._folders[0])) == "onnx":
             self._folders.append(posixpath.dirname(self._folders[0]) if self._is_remote else f"{self._folders[0]}/..")
-        self._failure: ModelError | None = None
         self._genai = self.settings("genai_config.json").get("model", {})
         self.model = name if is_model else self._find_model()
 
@@ -44,8 +57,9 @@ class Export:
         try:
             return download(place)
         except ModelError as error:
-            self._failure = error
-            return None
+            if _is_absent(place, error.__cause__):
+                return None
+            raise
 
     def file(self, name: str) -> Path | None:
         return next(filter(None, (self._fetch(f"{folder}/{name}") for folder in self._folders)), None)
@@ -79,8 +93,7 @@ class Export:
         if found:
             names = ", ".join(str(path.relative_to(folder)) for path in found)
             raise ModelError(f"'{self.source}' holds several models: {names}. Give the path of the decoder among them.")
-        reason = "" if self._failure is None else f"\n  The hub's last answer: {self._failure}"
-        raise ModelError(f"'{self.source}' holds no ONNX model, such as {named or _MODELS[0]}.\n  {_EXPORT}{reason}")
+        raise ModelError(f"'{self.source}' holds no ONNX model, such as {named or _MODELS[0]}.\n  {_EXPORT}")
 
     def _configurations(self) -> Iterator[dict[str, Any]]:
         yield self.settings("generation_config.json")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -12,7 +13,7 @@ import numpy as np
 from stoker import api, runtime
 from stoker.errors import OptionError, UnsupportedError
 from stoker.runtime import Engine, InputError, StokerError, TensorInfo
-from stoker.runtime.tables import NEXT_TOKEN
+from stoker.runtime.tables import CACHE_FLAG, NEXT_TOKEN
 from stoker.samples import position_input
 from stoker.text.sampling import Sampling
 
@@ -77,7 +78,9 @@ class LanguageModel:
         limits = [export.context_length(), options.get("capacity"), *(n for n in rooms if isinstance(n, int))]
         self.context_length: int | None = min(filter(None, limits), default=None)
         fixed = next(x.shape[-1] for x in inputs if x.name == "input_ids")
-        self._part = fixed if isinstance(fixed, int) else _PREFILL_TOKENS
+        # In older merged exports, the branch for later steps has no causal mask.
+        is_merged = any(tensor.name == CACHE_FLAG for tensor in self.engine.inputs)
+        self._part = fixed if isinstance(fixed, int) else sys.maxsize if is_merged else _PREFILL_TOKENS
         self._logits = next(
             x.name for x in self.engine.outputs if len(x.shape) == 3 and x.name not in self.engine.state
         )

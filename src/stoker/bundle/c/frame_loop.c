@@ -82,7 +82,9 @@ static int run_frame(const stoker_engine *engine, stoker_context *context, buffe
     if (stoker_has_state(engine)) stoker_reset(context);
     /* A real program puts the next picture into its input's buffer here. */
     for (; tensor < count && stoker_tensor_at(engine, tensor)->is_input; tensor++)
-        if (!stoker_tensor_at(engine, tensor)->is_state && stoker_write(context, tensor, memory[tensor].data, memory[tensor].bytes, NULL)) return report();
+        if (!stoker_tensor_at(engine, tensor)->is_state &&
+            stoker_write(context, tensor, memory[tensor].data, memory[tensor].bytes, NULL))
+            return report();
     if (stoker_enqueue(context, NULL)) return report();
     for (; tensor < count; tensor++) {
         if (stoker_tensor_at(engine, tensor)->is_state) continue;
@@ -155,7 +157,8 @@ int main(int count, char **arguments) {
     if (!engine) return report();
     if (stoker_engine_warning(engine)) complain("warning: ", stoker_engine_warning(engine));
     int tensors = stoker_tensor_count(engine);
-    stoker_context *context = stoker_has_state(engine) ? stoker_create_sequence(engine, 0) : stoker_create_context(engine);
+    stoker_context *context =
+        stoker_has_state(engine) ? stoker_create_sequence(engine, 0) : stoker_create_context(engine);
     buffer *memory = (buffer *)calloc((size_t)tensors + 1, sizeof(buffer));
     int status = !context                               ? report()
                  : !memory                              ? complain("out of memory", "")

@@ -70,27 +70,7 @@ static void read_profiles(stoker_engine *engine, cursor *table) {
         }
 }
 
-static int read_links(stoker_engine *engine, cursor table) {
-    int64_t count = next_count(&table, 64), inputs = engine->input_count, tensors = engine->tensor_count;
-    if (!(engine->links = (state_link *)zeroed((size_t)count, sizeof(state_link)))) return -1;
-    for (state_link *link = engine->links; engine->link_count < count; engine->link_count++, link++) {
-        link->input = (int)next_integer(&table), link->output = (int)next_integer(&table);
-        link->undo = (int)next_integer(&table), link->length = (int)next_integer(&table);
-        int64_t rank = (next_integer(&table), next_blob(&table), next_count(&table, 16));
-        int fits = link->input >= 0 && link->input < inputs && link->output >= inputs && link->output < tensors &&
-                   link->undo < tensors && rank == engine->tensors[link->input].info.rank &&
-                   rank == engine->tensors[link->output].info.rank;
-        for (int axis = 0; fits && axis < rank; axis++) {
-            int64_t source = link->starts[axis][0] = next_integer(&table), at = link->starts[axis][1] = next_integer(&table);
-            fits = at >= 0 && (source < 0 || (source < inputs && at < engine->tensors[source].info.rank));
-        }
-        if (!fits) return damaged(&engine->file, "its state does not fit its tensors");
-        engine->tensors[link->input].info.is_state = engine->tensors[link->output].info.is_state = 1;
-        if (link->undo >= 0) engine->tensors[link->undo].info.is_state = 1;
-    }
-    engine->capacity = next_integer(&table);
-    return 0;
-}
+static int read_links(stoker_engine *engine, cursor table);
 
 /* The first release's directories end before these lists, which then read as empty. */
 static int read_later_lists(stoker_engine *engine, cursor table) {
@@ -556,7 +536,8 @@ int stoker_enqueue(stoker_context *context, void *stream) {
             return fail("the engine keeps its KV cache itself, so it runs in a context from stoker_create_sequence.");
     if (__atomic_exchange_n(&context->is_busy, 1, __ATOMIC_ACQUIRE))
         return fail("the context is in use by another thread. Give each thread a context of its own.");
-    int result = (context->capacity ? step(context, stream) : launch(context, stream)) ? poison_outputs(context, stream) : 0;
+    int result =
+        (context->capacity ? step(context, stream) : launch(context, stream)) ? poison_outputs(context, stream) : 0;
     __atomic_store_n(&context->is_busy, 0, __ATOMIC_RELEASE);
     return result;
 }

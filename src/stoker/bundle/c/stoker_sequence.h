@@ -1,5 +1,28 @@
 /* Private to stoker.c: sequences, which are contexts that carry the engine's state. runtime/carried.py says how. */
 
+static int read_links(stoker_engine *engine, cursor table) {
+    int64_t count = next_count(&table, 64), inputs = engine->input_count, tensors = engine->tensor_count;
+    if (!(engine->links = (state_link *)zeroed((size_t)count, sizeof(state_link)))) return -1;
+    for (state_link *link = engine->links; engine->link_count < count; engine->link_count++, link++) {
+        link->input = (int)next_integer(&table), link->output = (int)next_integer(&table);
+        link->undo = (int)next_integer(&table), link->length = (int)next_integer(&table);
+        int64_t rank = (next_integer(&table), next_blob(&table), next_count(&table, 16));
+        int fits = link->input >= 0 && link->input < inputs && link->output >= inputs && link->output < tensors &&
+                   link->undo < tensors && rank == engine->tensors[link->input].info.rank &&
+                   rank == engine->tensors[link->output].info.rank;
+        for (int axis = 0; fits && axis < rank; axis++) {
+            int64_t source = link->starts[axis][0] = next_integer(&table),
+                    at = link->starts[axis][1] = next_integer(&table);
+            fits = at >= 0 && (source < 0 || (source < inputs && at < engine->tensors[source].info.rank));
+        }
+        if (!fits) return damaged(&engine->file, "its state does not fit its tensors");
+        engine->tensors[link->input].info.is_state = engine->tensors[link->output].info.is_state = 1;
+        if (link->undo >= 0) engine->tensors[link->undo].info.is_state = 1;
+    }
+    engine->capacity = next_integer(&table);
+    return 0;
+}
+
 static int is_in_place(const stoker_engine *engine, const state_link *link) {
     return (link->length >= 0 || link->undo >= 0) && engine->tensors[link->output].info.in_place_input == link->input;
 }
@@ -11,7 +34,9 @@ static int fill(stoker_context *context, int tensor, int byte) {
     int64_t address = words[context->engine->tensors[tensor].record];
     if (!device) return memset((void *)(intptr_t)address, byte, (size_t)bytes), 0;
     if (!bytes) return 0;
-    return enter(device) ? -1 : leave(device, call_driver(device, "cuMemsetD8Async", address, byte, bytes, words[WORD_STREAM]));
+    return enter(device)
+               ? -1
+               : leave(device, call_driver(device, "cuMemsetD8Async", address, byte, bytes, words[WORD_STREAM]));
 }
 
 /* New pages are zero, and take no memory until a cache has grown into them. */
@@ -47,11 +72,13 @@ static int start_state(stoker_context *context) {
 static int settle_state(stoker_context *context) {
     const stoker_engine *engine = context->engine;
     if (!context->has_stepped) return start_state(context);
-    for (const state_link *link = engine->links; context->has_result && link < engine->links + engine->link_count; link++) {
+    for (const state_link *link = engine->links; context->has_result && link < engine->links + engine->link_count;
+         link++) {
         if (is_in_place(engine, link)) continue;
         int64_t *old = context->bindings[link->input].own, *made = context->bindings[link->output].own, spare[2];
         memcpy(spare, old, sizeof spare), memcpy(old, made, sizeof spare), memcpy(made, spare, sizeof spare);
-        memcpy(shape_of(context, link->input), shape_of(context, link->output), 8 * (size_t)engine->tensors[link->input].info.rank);
+        memcpy(shape_of(context, link->input), shape_of(context, link->output),
+               8 * (size_t)engine->tensors[link->input].info.rank);
     }
     context->has_result = 0;
     return 0;
@@ -64,8 +91,10 @@ static int check_next_state(stoker_context *context) {
         for (int axis = 0; axis < info->rank; axis++) {
             long long size = shape_of(context, link->output)[axis];
             if (link->starts[axis][0] == START_GROWING && size > context->capacity)
-                return fail("the sequence is full: '%s' would have %lld positions, and its capacity is %lld. Reset it, "
-                            "or create one with a larger capacity.", info->name, size, (long long)context->capacity);
+                return fail(
+                    "the sequence is full: '%s' would have %lld positions, and its capacity is %lld. Reset it, "
+                    "or create one with a larger capacity.",
+                    info->name, size, (long long)context->capacity);
             if (info->shape[axis] >= 0 && size != info->shape[axis])
                 return fail("axis %d of the next '%s' would be %lld, and must be %lld.", axis, info->name, size,
                             (long long)info->shape[axis]);
@@ -117,7 +146,8 @@ int stoker_has_state(const stoker_engine *engine) { return engine->link_count > 
 
 stoker_context *stoker_create_sequence(stoker_engine *engine, int64_t capacity) {
     if (!engine->link_count)
-        return fail("the engine has no state. Build it with --state OUTPUT=INPUT or --state auto."), (stoker_context *)NULL;
+        return fail("the engine has no state. Build it with --state OUTPUT=INPUT or --state auto."),
+               (stoker_context *)NULL;
     if (capacity < 0 || capacity > (int64_t)1 << 40)
         return fail("a capacity is a positive number, or 0 for the engine's own."), (stoker_context *)NULL;
     stoker_context *context = stoker_create_context(engine);

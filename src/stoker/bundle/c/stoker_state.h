@@ -115,7 +115,8 @@ static int place_tensor(stoker_context *context, int64_t tensor, int64_t bytes) 
         int64_t wanted = bytes + bound->own[1] / 4 + 16;
         /* A mask grows with the cache. Its address must stay, for the CUDA graph to. */
         int last = entry->info.rank - 1;
-        if (device && entry->info.is_input && !entry->info.is_state && bytes && last >= 0 && entry->info.shape[last] < 0) {
+        if (device && entry->info.is_input && !entry->info.is_state && bytes && last >= 0 &&
+            entry->info.shape[last] < 0) {
             int64_t column = bytes / words_of(context)[entry->record + 2 + last];
             if (context->capacity <= (1 << 22) / column && column * context->capacity > wanted)
                 wanted = column * context->capacity;

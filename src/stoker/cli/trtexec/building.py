@@ -14,7 +14,7 @@ from stoker.cli.trtexec.values import Shape, check_names, lookup
 from stoker.errors import ModelError, OptionError
 from stoker.runtime import TensorInfo
 from stoker.runtime.engine_file import save_atomically
-from stoker.samples import with_whole_masks
+from stoker.samples import paired_by_name, with_whole_masks
 from stoker.tensorrt.shapes import inputs_of
 
 _FLAGS = {
@@ -54,10 +54,11 @@ def build(options: Options, logger: trt.ILogger) -> bytes:
         raise ModelError("Failed to parse onnx file")
     log.info(f"Finished parsing network model. Parse time: {time.perf_counter() - start:g}")
     config = _config(builder, options)
-    for profile in _profiles(builder, inputs_of(network), options):
+    outputs = [network.get_output(index) for index in range(network.num_outputs)]
+    for profile in _profiles(builder, inputs_of(network), outputs, options):
         config.add_optimization_profile(profile)
     _set_formats(inputs_of(network), options, "inputIOFormats")
-    _set_formats([network.get_output(index) for index in range(network.num_outputs)], options, "outputIOFormats")
+    _set_formats(outputs, options, "outputIOFormats")
     _pin(network, config, options)
     start = time.perf_counter()
     plan = builder.build_serialized_network(network, config)
@@ -113,14 +114,14 @@ def _config(builder: trt.Builder, options: Options) -> trt.IBuilderConfig:
 
 
 def _profiles(
-    builder: trt.Builder, inputs: Sequence[trt.ITensor], options: Options
+    builder: trt.Builder, inputs: Sequence[trt.ITensor], outputs: Sequence[trt.ITensor], options: Options
 ) -> Iterator[trt.IOptimizationProfile]:
     for_run = options["shapes"] or {}
     for given in [options.profiles[number] for number in sorted(options.profiles)] or [{}]:
         for shapes in (for_run, *given.values()):
             check_names(shapes, (tensor.name for tensor in inputs), "input tensor")
         profile = builder.create_optimization_profile()
-        for tensor, bounds in zip(inputs, _all_bounds(inputs, given, for_run), strict=True):
+        for tensor, bounds in zip(inputs, _all_bounds(inputs, outputs, given, for_run), strict=True):
             try:
                 (profile.set_shape_input if tensor.is_shape_tensor else profile.set_shape)(tensor.name, *bounds)
             except ValueError as error:
@@ -129,18 +130,26 @@ def _profiles(
 
 
 def _all_bounds(
-    inputs: Sequence[trt.ITensor], given: Mapping[str, Mapping[str, Shape]], for_run: Mapping[str, Shape]
+    inputs: Sequence[trt.ITensor],
+    outputs: Sequence[trt.ITensor],
+    given: Mapping[str, Mapping[str, Shape]],
+    for_run: Mapping[str, Shape],
 ) -> list[list[Shape]]:
-    """trtexec gives 1 to an axis that has no shape. A decoder's mask gets the length that its cache needs instead."""
+    """trtexec gives 1 to an axis that has no shape. A decoder's cache and mask get what they need instead."""
     named = {x.name for x in inputs if any(lookup(shapes, x.name) is not None for shapes in (for_run, *given.values()))}
     bounds = {tensor.name: _bounds(tensor, given, for_run) for tensor in inputs}
     infos = [
         TensorInfo(x.name, np.dtype(bool), (*(f"{x.name}{at}" if n < 0 else n for at, n in enumerate(x.shape)),))
         for x in inputs
     ]
-    corners = [with_whole_masks(infos, {name: each[at] for name, each in bounds.items()}, named) for at in range(3)]
+    pairs = paired_by_name(list(bounds), [x.name for x in outputs])
+    heads = {pairs[x.name]: x.shape[-1] for x in outputs if x.name in pairs and len(x.shape) == 4 and x.shape[-1] > 0}
+    fitted = {name: [(*x[:-1], heads[name]) for x in bounds[name]] for name in heads.keys() - named}
+    corners = [
+        with_whole_masks(infos, {name: x[at] for name, x in (bounds | fitted).items()}, named) for at in range(3)
+    ]
     for name in (name for name, each in bounds.items() if each[1] != corners[1][name]):
-        log.warning(f"To span the cache, {name} is {'x'.join(map(str, corners[1][name]))} instead.")
+        log.warning(f"To suit the decoder, {name} is {'x'.join(map(str, corners[1][name]))} instead.")
     return [[corner[tensor.name] for corner in corners] for tensor in inputs]
 
 

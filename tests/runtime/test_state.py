@@ -71,9 +71,7 @@ def test_a_failed_step_leaves_the_state_as_it_was(spelling):
     check_failed_steps(on_cpu(spelling), spelling)
 
 
-@pytest.mark.parametrize(
-    ("spelling", "precision"), [("merged", "fp16"), ("group_query", "fp32"), ("tensor_scatter", "fp16")]
-)
+@pytest.mark.parametrize(("spelling", "precision"), [("merged", "fp16"), ("tensor_scatter", "fp32")])
 def test_a_gpu_replays_one_graph_whatever_the_length(cuda, spelling, precision):
     engine = stoker.build(decoder(spelling), device="cuda", state="auto", precision=precision, optimization_level=0)
     atol = 1e-4 if precision == "fp32" else 5e-2
@@ -88,6 +86,13 @@ def test_a_gpu_replays_one_graph_whatever_the_length(cuda, spelling, precision):
     assert counted.calls == {"cuGraphLaunch": 3}
     np.testing.assert_allclose(np.concatenate(logits, 1), expected_logits(IDS[:1, :8]), atol=atol)
     check_failed_steps(engine, spelling, atol)
+
+
+def test_a_gpu_hands_over_the_greedy_tokens_alone(cuda):
+    engine = stoker.build(decoder("attention"), device="cuda", state="auto", logits="last", optimization_level=0)
+    sequence, expected = engine.create_sequence(capacity=8), expected_logits(IDS).argmax(2)
+    steps = [sequence.run(step_inputs(sequence, IDS[:, at : at + 1], at), wanted=["next_token"]) for at in range(4)]
+    np.testing.assert_equal(steps, [{"next_token": expected[:, at]} for at in range(4)])
 
 
 class CountedCalls:

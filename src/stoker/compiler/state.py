@@ -129,6 +129,7 @@ def with_state(
         "links": layout.links(),
         "resident": layout.resident(),
         "is_merged": later_step is not None,
+        "has_next_token": options.logits == "last",
         "points": layout.points(profiles),
     }
     shapes = {name: [sizes.evaluate(extent, usual) for extent in x.shape] for name, x in inputs.items()}

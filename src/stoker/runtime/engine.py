@@ -218,7 +218,7 @@ class Engine:
                 "the engine has no state, so it has no sequences. Build it with state={OUTPUT: INPUT} "
                 '(--state OUTPUT=INPUT), or for a decoder with state="auto".'
             )
-        return Sequence(self._loaded(), capacity, initial)
+        return Sequence(self._loaded(), self.header["state"], capacity, initial)
 
     def profile(self, inputs: Mapping[str, Any], runs: int = 10) -> List[LayerTime]:
         """The median time of each of `layers`."""

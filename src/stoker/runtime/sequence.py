@@ -10,10 +10,11 @@ from .abi import UNKNOWN, Space
 from .carried import Carried
 from .conversion import as_input
 from .errors import DeviceError, InputError, RunError
+from .mailbox import SLOT_BYTES, Mailbox
 from .program import Program
 from .session import FIRST_BLOCK, Observer, Session, Tensor, address_of_tensor, with_own_ranks
 from .signature import check_names, check_profile, check_shape, unknown_name
-from .tables import CACHE_FLAG, RANK_SUFFIX, Shape, TensorInfo, linked_tensors, seen_tensors
+from .tables import CACHE_FLAG, NEXT_TOKEN, RANK_SUFFIX, Shape, TensorInfo, linked_tensors, seen_tensors
 
 _MOST_CAPACITY = 1 << 40
 _MOST_SPARE_BYTES = 1 << 22
@@ -22,14 +23,21 @@ _MOST_SPARE_BYTES = 1 << 22
 class Sequence:
     """Takes and returns only the tensors that are not state. It serves one thread at a time."""
 
-    def __init__(self, program: Program, capacity: Optional[int], initial: Optional[Mapping[str, Any]]) -> None:
+    def __init__(
+        self,
+        program: Program,
+        described: Mapping[str, Any],
+        capacity: Optional[int],
+        initial: Optional[Mapping[str, Any]],
+    ) -> None:
+        """`described` is the header's entry for the state."""
         capacity = program.directory.capacity if capacity is None else capacity
         if isinstance(capacity, bool) or not (
             isinstance(capacity, (int, np.integer)) and 0 < capacity <= _MOST_CAPACITY
         ):
             raise InputError(f"the capacity must be a positive whole number, not {capacity!r}.")
         self.capacity = int(capacity)
-        self._stepper = _Stepper(program, self.capacity)
+        self._stepper = _Stepper(program, described, self.capacity)
         self._lock = threading.Lock()
         self.inputs: Tuple[TensorInfo, ...] = tuple(tensor for _, tensor in self._stepper.others)
         self.outputs: Tuple[TensorInfo, ...] = tuple(
@@ -108,7 +116,7 @@ def run_once(
 class _Stepper(Session):
     """Writes shapes straight to the plan's words, so that a step costs nothing for each cache in place."""
 
-    def __init__(self, program: Program, capacity: int) -> None:
+    def __init__(self, program: Program, described: Mapping[str, Any], capacity: int) -> None:
         super().__init__(program)
         links, count = program.directory.links, len(program.directory.inputs)
         self.device: ContextManager[Any] = self._gpu or contextlib.ExitStack()
@@ -118,7 +126,14 @@ class _Stepper(Session):
         free = [(number, tensor) for number, tensor in enumerate(program.tensors) if number not in linked]
         self.others = [each for each in free if each[0] < count]
         self.results = [each for each in free if each[0] >= count]
-        self._given = self.others
+        self._numbers = {tensor.name: number for number, tensor in self.results}
+        self._ranks_vary = any(name.endswith(RANK_SUFFIX) for name in self._numbers)
+        self._growing = {name for name, _ in described["resident"]}
+        self._token = self._numbers[NEXT_TOKEN] if described["has_next_token"] else None
+        self._mailbox = self._gpu and Mailbox(self._gpu, self._staging, self._stream, len(self.others))
+        self._request: Tuple[object, Dict[int, str]] = None, {}
+        self._unwanted: Dict[int, Tensor] = {}
+        self._given: Dict[str, int] = {}
         self._initial: Dict[int, np.ndarray] = {}
         self._held: Dict[int, np.ndarray] = {}
         self._bound: Dict[str, Shape] = {}
@@ -141,7 +156,7 @@ class _Stepper(Session):
                 raise unknown_name(name, "input", inputs)
         held = {number: as_input(x, initial[x.name]).copy() for number, x in self.others if x.name in initial}
         self._initial, self._held, self._has_started = self._carried.checked(initial), held, False
-        self._given = [each for each in self.others if each[0] not in held]
+        self._given = {tensor.name: number for number, tensor in self.others if number not in held}
 
     def read(self) -> Dict[str, np.ndarray]:
         seen = self._seen
@@ -157,11 +172,8 @@ class _Stepper(Session):
         observer: Optional[Observer],
         wanted: Optional[Collection[str]],
     ) -> Dict[str, Any]:
-        carried = self._carried
+        carried, names = self._carried, self._names_of(given, wanted)
         held: List[object] = []
-        for name in (*given, *(wanted or ())):
-            if not any(tensor.name == name for _, tensor in self.results):
-                raise unknown_name(name, "output", (tensor for _, tensor in self.results))
         buffers = {name: self._take_buffer(name, given[name], held) for name in given}
         targets: Dict[int, Tensor] = {}
         is_running = False
@@ -170,26 +182,19 @@ class _Stepper(Session):
             if name in self._links:
                 carried.place(self._links[name], shape)
             else:
-                number = next(number for number, tensor in self.results if tensor.name == name)
-                targets[number] = self._bind_output(number, shape, buffers.get(name))
+                targets[self._numbers[name]] = self._bind_output(self._numbers[name], shape, buffers.get(name))
 
         try:
             self._take_inputs(inputs, held)
             self._resolve()
             carried.prepare()
-            for number, tensor in self.results:
-                shape = self._result_shapes[number]
-                if UNKNOWN not in shape:
-                    targets[number] = self._bind_output(number, shape, buffers.get(tensor.name))
+            token = self._bind_results(names, buffers, targets)
             is_running = True
             self._context.launch(timeout, place if self._is_late else None, observer)
-            names = {
-                number: name
-                for number, (name, _, _) in self.results
-                if wanted is None or name in wanted or name in given or name.rpartition(RANK_SUFFIX)[0] in wanted
-            }
-            if self._gpu is not None:
-                self._collect({number: targets[number] for number in names})
+            if self._mailbox is not None:
+                self._collect({number: target for number, target in targets.items() if number in names})
+                if token is not None:
+                    targets[token] = self._mailbox.reply(self._result_shapes[token][0])
         except BaseException as error:
             self._abandon(self._apart_from(inputs, buffers) if isinstance(error, InputError) else buffers)
             self._is_resolved = False
@@ -199,51 +204,93 @@ class _Stepper(Session):
             raise
         self._is_resolved = not (carried.commit() or self._is_late or self._context.reads_values)
         self._has_started, self._initial = True, {}
-        return with_own_ranks({name: given.get(name, targets[number]) for number, name in names.items()})
+        results = {name: given.get(name, targets[number]) for number, name in names.items()}
+        return with_own_ranks(results) if self._ranks_vary else results
+
+    def _names_of(self, given: Mapping[str, Any], wanted: Optional[Collection[str]]) -> Dict[int, str]:
+        """The outputs to return, by number."""
+        key = tuple(given), wanted if wanted is None else (wanted,) if isinstance(wanted, str) else tuple(wanted)
+        if key != self._request[0]:
+            asked = {*key[0], *(self._numbers if key[1] is None else key[1])}
+            for name in asked.difference(self._numbers):
+                raise unknown_name(name, "output", (tensor for _, tensor in self.results))
+            asked.update([name + RANK_SUFFIX for name in asked])
+            self._request = key, {number: name for name, number in self._numbers.items() if name in asked}
+        return self._request[1]
+
+    def _bind_results(
+        self, names: Mapping[int, str], buffers: Mapping[str, Tensor], targets: Dict[int, Tensor]
+    ) -> Optional[int]:
+        """Gives those whose shapes are known their memory. Returns the one that comes by the mailbox, if any does."""
+        token = None
+        for number, shape in self._result_shapes.items():
+            if UNKNOWN in shape:
+                continue
+            if number not in names:
+                spare = self._unwanted.get(number)
+                self._unwanted[number] = self._bind_output(
+                    number, shape, spare if spare is not None and spare.shape == shape else None
+                )
+            elif number == self._token and self._mailbox and NEXT_TOKEN not in buffers and 8 * shape[0] <= SLOT_BYTES:
+                token, self._words[self._records[number]] = number, self._mailbox.reply_address
+            else:
+                targets[number] = self._bind_output(number, shape, buffers.get(names[number]))
+        return token
 
     def _take_inputs(self, inputs: Mapping[str, Any], held: List[object]) -> None:
-        if (
-            not hasattr(inputs, "keys")
-            or len(inputs) != len(self._given)
-            or any(x.name not in inputs for _, x in self._given)
-        ):
+        if not hasattr(inputs, "keys") or inputs.keys() != self._given.keys():
             self._check_names(inputs)
-        for number, tensor in self._given:
-            held.append(self._set_input(number, self._take_input(number, inputs[tensor.name], held)))
+        for slot, (name, number) in enumerate(self._given.items()):
+            source = self._take_input(number, inputs[name], held)
+            held.append(source)
+            self._set_shape(number, source.shape)
+            if (
+                self._mailbox
+                and source.nbytes <= SLOT_BYTES
+                and self._is_staged(number, source)
+                and name not in self._growing
+            ):
+                assert isinstance(source, np.ndarray)
+                self._words[self._records[number]] = self._mailbox.put(slot, source)
+            else:
+                self._set_input(number, source)
+        if self._mailbox is not None:
+            self._mailbox.send()
         if not self._has_started:
             for number, array in self._held.items():
+                self._set_shape(number, array.shape)
                 self._set_input(number, array)
             self._carried.start(self._initial)
             self._is_resolved = False
 
     def _check_names(self, inputs: Mapping[str, Any]) -> None:
         if hasattr(inputs, "keys"):
-            taken = [tensor.name for _, tensor in self._given]
+            taken = self._given
             for name in (x.name for x in self._inputs if x.name in inputs and x.name not in taken):
                 raise InputError(f"input '{name}' is held by the sequence. To set it, pass it to reset().")
             if CACHE_FLAG in inputs and CACHE_FLAG not in taken:
                 if self.length and not np.all(inputs[CACHE_FLAG]):
                     raise InputError(f"'{CACHE_FLAG}' is false, but the sequence has begun. Reset it to start again.")
                 inputs = {name: value for name, value in inputs.items() if name != CACHE_FLAG}
-        check_names([tensor for _, tensor in self._given], inputs)
+        check_names([self._inputs[number] for number in self._given.values()], inputs)
 
-    def _set_input(self, number: int, source: Tensor) -> Tensor:
-        tensor, shape = self._inputs[number], source.shape
-        is_staged = self._is_staged(number, source)
+    def _set_shape(self, number: int, shape: Shape) -> None:
+        tensor = self._inputs[number]
         if self._bound.get(tensor.name) != shape:
             check_shape(tensor, shape)
             self._carried.set_shape(number, shape)
             self._bound[tensor.name], self._is_resolved = shape, False
-            word = FIRST_BLOCK + 2 * number
-            if is_staged and source.nbytes and isinstance(tensor.shape[-1] if shape else 0, str):
-                # A mask grows with the cache. Its address must stay, for the CUDA graph to.
-                room = source.nbytes // shape[-1] * self._capacity
-                if self._staging.words[word + 1] < room <= _MOST_SPARE_BYTES:
-                    self._staging.resize(word, room, Space.DEVICE)
+
+    def _set_input(self, number: int, source: Tensor) -> None:
+        is_staged, word = self._is_staged(number, source), FIRST_BLOCK + 2 * number
+        if is_staged and source.nbytes and self._inputs[number].name in self._growing:
+            # A mask grows with the cache. Its address must stay, for the CUDA graph to.
+            room = source.nbytes // source.shape[-1] * self._capacity
+            if self._staging.words[word + 1] < room <= _MOST_SPARE_BYTES:
+                self._staging.resize(word, room, Space.DEVICE)
         address = self._bind(number, source)
         if is_staged:
             self._transfers.upload(address, address_of_tensor(source), source.nbytes)
-        return source
 
     def _resolve(self) -> None:
         if self._is_resolved:
@@ -255,4 +302,5 @@ class _Stepper(Session):
         if outcome:
             raise state.failure(outcome)
         self._result_shapes = {number: shape(number) for number, _ in self.results}
-        self._is_late = self._carried.is_late or any(UNKNOWN in each for each in self._result_shapes.values())
+        if not self._has_started:
+            self._is_late = self._carried.is_late or any(UNKNOWN in each for each in self._result_shapes.values())

@@ -16,6 +16,7 @@ from tests.support import simt
 from tests.support.fake_cuda import FakeCuda
 
 _KERNELS = {}
+_TFLOAT32 = 11
 _MULTIPROCESSOR_COUNT = 16
 
 
@@ -44,7 +45,8 @@ class EmulatedGpu(FakeCuda):
             if rank:
                 numbers = [launch.parameter(slot + 1 + at) for at in range(2 * rank)]
                 described = self.tensor_maps[value]
-                value = Descriptor(described.address, numbers[:rank], numbers[rank:], described.box[::-1])
+                box, rounds = described.box[::-1], described.element == _TFLOAT32
+                value = Descriptor(described.address, numbers[:rank], numbers[rank:], box, rounds)
             arguments.append(value)
             slot += 1 + 2 * rank
         blocks = [(start, block) for start, (kind, block) in list(self.live.items()) if kind in ("memory", "pinned")]

@@ -82,6 +82,7 @@ def _tma_load(descriptor, corner, barrier, memory, pred=True):
     if _plain(pred):
         # A box may be larger than the block that it is copied to, and then goes on into the next ones.
         rows = descriptor.load(corner).handle.data[tuple(map(slice, descriptor.box))].reshape(-1, memory.shape[1])
+        rows = _in_tf32(rows, 0x1000) if descriptor.rounds else rows
         height = memory.shape[0]
         for block in range(-(-len(rows) // height)):
             part = np.resize(rows[block * height :], memory.shape)
@@ -91,6 +92,10 @@ def _tma_load(descriptor, corner, barrier, memory, pred=True):
 
 def _tensor(array, dtype):
     return tl.tensor(TensorHandle(array, dtype), tl.block_type(dtype, list(array.shape)))
+
+
+def _in_tf32(array, added=0):
+    return ((array.view(np.int32) + added) & -0x2000).view(np.float32)
 
 
 def _move_a(first, pitch, row_bytes):
@@ -107,7 +112,10 @@ def _multiply(left, right, total, use_acc, is_async):
         blocks = (left.whole.index(left.number + at).content for at in range(moved.max() // left.shape[0] + 1))
         rows = np.concatenate([block.handle.data for block in blocks]).view(left.content.handle.data.dtype)
         left = _tensor(rows[moved], left.content.dtype)
-    return tl.dot(left.content if isinstance(left, _Shared) else left, right.content, start, out_dtype=total.dtype)
+    operands = left.content if isinstance(left, _Shared) else left, right.content
+    if right.dtype == tl.float32:
+        operands = (_tensor(_in_tf32(x.handle.data), tl.float32) for x in operands)
+    return tl.dot(*operands, start, out_dtype=total.dtype)
 
 
 def _stages_for(descriptor, count):
@@ -135,7 +143,7 @@ def install():
     hopper.accumulator_layout = hopper.operand_layout = hopper.row_layout = hopper.vector_layout = (
         hopper.sync_warpgroup
     ) = _nothing
-    hopper.move_a = _move_a
+    hopper.move_a, hopper._computed_here = _move_a, lambda x: x
     hopper.reinterpret = _Shared.reinterpret
     hopper.gl = space(
         int64=tl.int64,

@@ -53,6 +53,7 @@ class Descriptor:
     shape: list
     strides: list
     box: list
+    rounds: bool = False
 
 
 def interpret(kernel, arguments, grid, allowed=None):
@@ -97,7 +98,7 @@ def _argument(parameter, value):
             [*(_scalar(stride, tl.int64) for stride in value.strides[:-1]), tl.constexpr(1)],
             [*(tl.constexpr(1 << (n - 1).bit_length()) for n in value.box[:-1]), tl.constexpr(declared[-1])],
         )
-        described.box, described.declared = value.box[:-1], declared
+        described.box, described.declared, described.rounds = value.box[:-1], declared, value.rounds
         return described
     assert value % parameter.multiple == 0, f"{value} was promised to be a multiple of {parameter.multiple}"
     return _scalar(value, tl.str_to_ty(parameter.type, None))

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-import stoker
+from stoker.api import load
 from stoker.errors import OptionError
 from stoker.runtime import Engine, InputError
 from stoker.serve.auth import Guard
@@ -52,7 +52,7 @@ def application(
 
 class _Replica:
     def __init__(self, engine: bytes, name: str, limits: Limits, guard: Guard) -> None:
-        self._app = create_app(Repository({name: {1: stoker.load(engine)}}, limits), guard)
+        self._app = create_app(Repository({name: {1: load(engine)}}, limits), guard)
 
     async def __call__(self, _: Request) -> Response:
         return Delegated(self._app)
@@ -66,7 +66,7 @@ class Predictor:
     """
 
     def __init__(self, engine: Engine | bytes) -> None:
-        self._engine = stoker.load(engine) if isinstance(engine, bytes) else engine
+        self._engine = load(engine) if isinstance(engine, bytes) else engine
         self._merges = merges_rows(self._engine)
 
     def __call__(self, batch: Tensors) -> dict[str, Array]:

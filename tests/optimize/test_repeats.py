@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 from stoker.ir import functions, shaping
 from stoker.ir.evaluate import evaluate
 from stoker.ir.trace import constant
+from stoker.onnx.importer import import_model
+from stoker.onnx.reading import read_model
 from stoker.optimize.rules import simplify
 from tests.support.onnx_models import assert_matches, floats, parse
 from tests.support.plans import traced
@@ -76,3 +78,12 @@ def test_any_window_after_any_upsampling(data, rank, groups):
     extents = data.draw(st.sampled_from([space, [f"n{axis}" for axis in range(rank)]]))
     graph, x = traced(function, x=("float32", 1, 4, *extents)).graph, floats(1, 4, *space)
     np.testing.assert_allclose(evaluate(simplify(graph), [x])[0], evaluate(graph, [x])[0], 1e-4, 1e-4)
+
+
+def test_a_pixel_shuffle_gets_its_channels_side_by_side():
+    text = """(float[1,3,4,5] x) => (y) {
+        c = Conv(x, w, b)  d = DepthToSpace<blocksize=2, mode="CRD">(c)  y = Conv(d, v) }"""
+    model = parse(text, w=floats(12, 3, 1, 1), b=floats(12), v=floats(2, 3, 1, 1))
+    assert len(assert_matches(model, {"x": floats(1, 3, 4, 5)}).layers) == 2
+    graph = simplify(import_model(read_model(model), {}).graph)
+    assert next(node.output.shape for node in graph.nodes if node.output.rank == 6) == (1, 2, 2, 3, 4, 5)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from stoker.ir import functions
+from stoker.ir.evaluate import evaluate
 from stoker.ir.primitives import Attention
 from stoker.ir.trace import emit
 from stoker.runtime.cuda import Gpu
@@ -37,3 +38,15 @@ def test_tf32_kernels_pass_the_check(cuda, monkeypatch, function, shapes):
     task = TuningTask(problem.regions[problem.own()], {}, problem.candidates()[:1], is_timed=True)
     task.run(problem.target)
     assert task.candidates and task.seconds
+
+
+def test_a_large_picture_is_checked_on_a_few_lines():
+    def function(x):
+        w = weights(2, 3, 3, 2)
+        return functions.conv(x, w, strides=[2, 1], dilations=[2, 1], before=[3, 1], after=[2, 0])
+
+    problem = Problem(function, (3, 3, 90, 100), precision="fp32")
+    (region,), contents = problem.regions, reference.Contents({})
+    expected = reference.expect([region], contents)
+    (whole,) = evaluate(problem.graph, [contents.tensor(region.operands[0].placement)])
+    assert len(expected.offsets) < whole.size / 4 and expected.mismatch(whole.reshape(-1), 0) is None

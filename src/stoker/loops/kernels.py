@@ -112,8 +112,6 @@ class Candidate:
     """On a GPU: the estimate, given the registers that a thread turned out to need."""
     takes_few_rows: bool = False
     """Its guard fails at ordinary sizes, so what runs then must be tuned too."""
-    needs_check: bool = False
-    """It is chosen only where the tuner runs it, checks it and times it beside another."""
 
 
 @dataclass(frozen=True)

@@ -61,7 +61,8 @@ class LongReductions:
 
     def in_chunks(self, length: int) -> tuple[Nest, Nest]:
         rows, chunk, step = self.nest.rows, sizes.new_axis(sizes.ceil_div(self.length, length)), sizes.new_axis(length)
-        position, own = chunk.size * length + step.size, (*rows, *self.beside, chunk)
+        outer = (axis for axis in rows if axis not in self.inner_rows)
+        position, own = chunk.size * length + step.size, (*outer, chunk, *self.inner_rows, *self.beside)
         is_whole = sizes.known_multiple(self.length) % length == 0
         inside = 1 if is_whole else sizes.less(position, self.length)
         count = length if is_whole else sizes.minimum(self.length - chunk.size * length, length)
@@ -88,9 +89,8 @@ class LongReductions:
                 squares = kept(over_chunk(op, _squared_distance(terms, apply("div", total, number))))
                 between = _squared_distance(apply("div", part, number), Substitution({}, combined).scalar(each.centre))
                 part = apply("add", squares, apply("mul", number, between))
-            combined[each.reduction] = Reduction(terms.dtype, op, (*self.beside, chunk), part)
-        outer = (axis for axis in rows if axis not in self.inner_rows)
-        first = Nest((*outer, chunk, *self.inner_rows, *self.beside), (), tuple(stores.values()))
+            combined[each.reduction] = Reduction(terms.dtype, op, (chunk, *self.beside), part)
+        first = Nest(own, (), tuple(stores.values()))
         last = Nest(rows, (), tuple(item.substituted(Substitution({}, combined)) for item in self.nest.stores))
         return merge_axes(first), merge_axes(last)
 

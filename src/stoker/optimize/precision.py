@@ -83,6 +83,17 @@ def _with_wide_statistics(graph: Graph) -> Graph:
     return retrace(graph, visit)
 
 
+def _shared_sums(graph: Graph) -> set[Value]:
+    """An anchor's results that are added to every row of a tensor. They are few, and a bias may cancel most of them."""
+    additions = (node for node in graph.walk() if isinstance(node.primitive, p.Map) and node.primitive.op == "add")
+    return {
+        x
+        for node in additions
+        for x in node.inputs
+        if x.node is not None and is_anchor(x.node) and x.shape != node.output.shape
+    }
+
+
 def _is_shallow(anchor: Node) -> bool:
     if isinstance(anchor.primitive, p.Attention):
         return False
@@ -123,7 +134,9 @@ class _Chosen(Widths):
             has_stream = isinstance(node.primitive, p.MatMul) or default == FLOAT16
             if dtype == BFLOAT16 and has_stream and any(map(_is_elementwise, readers)):
                 self._operands.update(dict.fromkeys(views[0], FLOAT32))
-        self._precise = indices_and_phases(graph, self._operands) | self._spectra | self._magnified
+        self._precise = (
+            indices_and_phases(graph, self._operands) | self._spectra | self._magnified | _shared_sums(graph)
+        )
         self.forced = {
             value: pinned
             for node in graph.walk()

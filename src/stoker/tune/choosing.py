@@ -179,19 +179,14 @@ class Chooser:
             for candidate in list(ranked):
                 if not size_hint(candidate.guard.condition, hints):
                     task.skip(candidate, "it does not take these sizes")
-                elif candidate.needs_check and not task.is_timed:
-                    task.skip(candidate, "it cannot be checked here")
             if point:
                 self._keep_those_sharing_weights(task)
             most = self.target.candidates_at_level[self.tuning.level] if task.is_timed else len(ranked)
             error = self.target.estimate_error if task.is_timed and self.tuning.level <= _USUAL_LEVEL else math.inf
-            trusted = next((candidate for candidate in task.candidates if not candidate.needs_check), None)
             for place, candidate in enumerate(list(task.candidates)):
-                if candidate is trusted:
-                    continue
                 if place and (candidate.cost == math.inf or (place >= most and candidate.name != SEPARATE)):
                     task.skip(candidate, SLOW_ESTIMATE)
-                elif place and candidate.cost > error * (trusted or candidate).cost > 0 and candidate.name != SEPARATE:
+                elif place and candidate.cost > error * task.candidates[0].cost > 0 and candidate.name != SEPARATE:
                     task.skip(candidate, SLOW_ESTIMATE)
                     task.reserves.append(candidate)
         self.entered[run, point] = self.tasks[key]
@@ -205,7 +200,7 @@ class Chooser:
         usual_weights = weights_of(winner.launches())
         most = self.target.candidates_at_level[max(self.tuning.level - 1, 0)] if task.is_timed else 1
         for candidate in list(task.candidates):
-            if task.candidates.index(candidate) >= most + sum(each.needs_check for each in task.candidates):
+            if task.candidates.index(candidate) >= most:
                 task.skip(candidate, SLOW_ESTIMATE)
             elif not weights_of(task.launches(candidate)).keys() <= usual_weights.keys():
                 task.skip(candidate, "it would need a second copy of the weights")

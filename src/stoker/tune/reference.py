@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from stoker.ir import primitives as p
 from stoker.ir import sizes
 from stoker.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT64, FLOATS, INT64, INTEGERS, Array, DType, working_dtype
 from stoker.ir.evaluate import attention_weights, evaluate, evaluate_primitive, evaluate_size
+from stoker.ir.graph import Primitive
 from stoker.ir.operations import OPERATIONS, compute, identity_of
 from stoker.ir.sizes import Size, Symbol
 from stoker.ir.storage import pack
@@ -27,6 +28,7 @@ from stoker.loops.scalars import Accumulator, Apply, Checked, Literal, Load, Loo
 
 _PATTERN_LENGTH = 1_000_003  # A prime, so that no stride of a tensor lines up with its repeats.
 _MOST_CHECKED_STEPS = 1 << 15
+_CHECKED_LINES, _LARGE_PICTURE = 8, 1 << 12
 _MOST_CHECKED_HEADS, _MOST_CHECKED_QUERIES = 6, 48
 _MOST_CHECKED_ROUNDS = 3
 _TOLERANCES = {FLOAT16: 1e-2, BFLOAT16: 4e-2}
@@ -183,6 +185,37 @@ def _leading_sample(regions: Sequence[Region], hints: Mapping[Symbol, int]) -> A
     return _spread(length, count) if count < length else None
 
 
+def _sampled_lines(region: Region, hints: Mapping[Symbol, int]) -> Array | None:
+    """A few lines of a large picture, or planes of a volume."""
+    if not isinstance(region.anchor, p.Conv) or len(region.shape) < 4:
+        return None
+    height, pixels = (size_hint(sizes.product(region.shape[2:stop]), hints) for stop in (3, None))
+    return _spread(height, _CHECKED_LINES) if height >= 3 * _CHECKED_LINES and pixels >= _LARGE_PICTURE else None
+
+
+def _product(region: Region, operands: Sequence[Array], lines: Array | None, hints: Mapping[Symbol, int]) -> Array:
+    """The anchor's result, of which only these `lines` are filled in."""
+
+    def computed(anchor: Primitive, *arrays: Array) -> Array:
+        widened = [x.astype(working_dtype(x.dtype), copy=False) if x.dtype in FLOATS else x for x in arrays]
+        return evaluate_primitive(anchor, widened, dict(hints))[0]
+
+    assert region.anchor is not None
+    if lines is None or not isinstance(conv := region.anchor, p.Conv):
+        return computed(region.anchor, *operands)
+    x, w = operands
+    # Each line's window is stacked on the one before, so that the stride is the window's height.
+    reach = (w.shape[2] - 1) * conv.dilations[0] + 1
+    read = (lines[:, None] * conv.strides[0] - size_hint(conv.before[0], hints) + np.arange(reach)).reshape(-1)
+    stacked = x[:, :, read.clip(0, x.shape[2] - 1)]
+    stacked[:, :, (read < 0) | (read >= x.shape[2])] = 0
+    apart = replace(conv, strides=(reach, *conv.strides[1:]), before=(0, *conv.before[1:]), after=(0, *conv.after[1:]))
+    few = computed(apart, stacked, w)
+    product = np.empty((*few.shape[:2], size_hint(region.shape[2], hints), *few.shape[3:]), few.dtype)
+    product[:, :, lines] = few
+    return product
+
+
 def _spread(length: int, most: int) -> Array:
     return np.linspace(0, length - 1, min(most, length)).round().astype(INT64)
 
@@ -208,7 +241,7 @@ def _written(
         return _attended(region, region.scores, contents)
     if region.recurrence is not None:
         return _recurred(region, region.recurrence, contents)
-    hints, product = contents.hints, None
+    hints, product, lines = contents.hints, None, None
     if region.anchor is None:
         (nest,) = region.nests
         axes, stores = nest.rows + nest.columns, nest.stores
@@ -217,8 +250,8 @@ def _written(
     else:
         operands = [contents.tensor(operand.placement) for operand in region.operands]
         operands = operands if sample is None else _sampled(region, operands, sample)
-        widened = [x.astype(working_dtype(x.dtype), copy=False) if x.dtype in FLOATS else x for x in operands]
-        (product,) = evaluate_primitive(region.anchor, widened, dict(hints))
+        lines = None if most is None else _sampled_lines(region, hints)
+        product = _product(region, operands, lines, hints)
         if sample is not None:
             few, product = product, np.empty((size_hint(region.shape[0], hints), *product.shape[1:]), product.dtype)
             product[sample] = few
@@ -228,6 +261,7 @@ def _written(
         stores = region.epilogue(index) or (Store(region.result.buffer, region.result.at(index), own),)
     extents = [size_hint(scalars.extent_of(axis), hints) for axis in axes]
     extents = extents if sample is None else [len(sample), *extents[1:]]
+    extents = extents if lines is None else [*extents[:2], len(lines), *extents[3:]]
     count = math.prod(extents)
     points = np.arange(count)
     if most is not None and count > most:
@@ -238,6 +272,7 @@ def _written(
     else:
         coordinates = np.unravel_index(points, extents) if axes else ()
     coordinates = coordinates if sample is None else (sample[coordinates[0]], *coordinates[1:])
+    coordinates = coordinates if lines is None else (*coordinates[:2], lines[coordinates[2]], *coordinates[3:])
     interpreter = _Interpreter(contents, dict(zip(axes, coordinates, strict=True)), product)
     store = stores[-1]
     offsets, values, _ = np.broadcast_arrays(interpreter.size(store.offset), interpreter.scalar(store.value), points)

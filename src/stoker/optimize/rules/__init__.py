@@ -27,7 +27,11 @@ def simplify(graph: Graph, *, has_float8: bool = False, has_winograd: bool = Fal
     # A query that is narrowed to one token is no longer a sibling of its keys and values.
     graph = merge_siblings(merge_gates(compute_only_what_is_read(graph)))
     last = weights.add_by_convolving, weights.fold_batch_into_rows, weights.keep_rows_in_order
-    once = [repeats.multiply_before_repeating, *[repeats.convolve_before_upsampling] * (not has_winograd)]
+    once = [
+        weights.shuffle_whole_pixels,
+        repeats.multiply_before_repeating,
+        *[repeats.convolve_before_upsampling] * (not has_winograd),
+    ]
     graph = rewrite(
         graph, (relative.share_repeated_weights, *once, *last, identities.drop_zero_bias, identities.compose_reshapes)
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 
 import ml_dtypes
 import numpy as np
@@ -137,3 +138,34 @@ def fold_batch_into_rows(match: Match, a: Value, b: Value) -> Value | None:
     rows = shaping.reshape(a, (sizes.product(a.shape[:-1]), a.shape[-1]))
     weights = shaping.reshape(b, b.shape[-2:]) if b.array is None else constant(b.array.reshape(b.array.shape[-2:]))
     return shaping.reshape(emit(match.node.primitive, rows, weights), match.node.output.shape)
+
+
+@rule(p.View)
+def shuffle_whole_pixels(match: Match, blocks: Value) -> Value | None:
+    """PixelShuffle takes its channels as [channel, phase]. As [phase, channel], each new pixel is one run of them."""
+    splitting = match.producer(blocks, p.Reshape) if blocks.rank == 6 else None
+    order = (0, 1, 4, 2, 5, 3)
+    places = tuple(None if extent == 1 else order.index(axis) for axis, extent in enumerate(blocks.shape[:6]))
+    is_shuffle = splitting and match.node.output.shape == tuple(blocks.shape[axis] for axis in order)
+    if splitting is None or not is_shuffle or shaping.permutation_of(match.node.primitive, blocks.shape) != places:
+        return None
+    (y,), counts = splitting.inputs, sizes.static(blocks.shape[1:4])
+    addition = match.producer(y, "add")
+    product, bias = (addition and split_constant(addition)) or (y, None)
+    anchor = _weighted(match, product)
+    if anchor is None or not isinstance(conv := anchor.primitive, p.Conv) or conv.groups != 1 or counts is None:
+        return None
+    if (
+        counts[0] == 1
+        or counts[1:] == (1, 1)
+        or product.shape != y.shape
+        or y.shape != (blocks.shape[0], sizes.product(counts), *blocks.shape[4:])
+    ):
+        return None
+    (x, w), channels = anchor.inputs, np.arange(math.prod(counts)).reshape(counts).transpose(1, 2, 0).reshape(-1)
+    assert w.array is not None
+    y = emit(conv, x, constant(w.array[channels]))
+    if bias is not None and bias.array is not None:
+        y += constant(bias.array[:, channels]) if bias.rank and bias.shape[1] != 1 else bias
+    phases_first = shaping.reshape(y, (y.shape[0], *counts[1:], counts[0], *y.shape[2:]))
+    return shaping.transpose(phases_first, (0, 3, 4, 1, 5, 2))

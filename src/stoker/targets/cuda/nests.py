@@ -15,7 +15,14 @@ from stoker.targets.cuda.gpus import GpuModel
 from stoker.targets.cuda.guards import fast_guard
 from stoker.targets.cuda.pointwise import write_pointwise, write_side_by_side
 from stoker.targets.cuda.reduction import partial_buffers, write_reduction
-from stoker.targets.cuda.tiling import PointwiseTiling, ReductionTiling, Tiling, chunk_tilings, tilings
+from stoker.targets.cuda.tiling import (
+    PointwiseTiling,
+    ReductionTiling,
+    Tiling,
+    chunk_tilings,
+    combining_tiling,
+    tilings,
+)
 from stoker.targets.cuda.writer import KernelWriter
 
 _BRIEF_STEPS, _MOST_BESIDE = 8192, 16384
@@ -40,7 +47,7 @@ def nest_candidates(nests: Sequence[Nest], hints: Mapping[Symbol, int], gpu: Gpu
     for rank, first in enumerate(chunk_tilings(long, hints, gpu) if long else ()):
         assert long is not None
         stages = long.in_chunks(first.width)
-        last = next(each for each in tilings(stages[1], hints, gpu) if not _is_split(each))
+        last = combining_tiling(stages[1], hints)
         both = _guard(stages)
         yield Candidate(
             f"chunked {first}",

@@ -61,7 +61,8 @@ class _ReductionKernel:
         scope = writer.body
         scope.approximable = approximable_parts(nest.stores)
         self._grid = sizes.ceil_div(count_of(nest.rows), tiling.rows), splits
-        group, self._split = program_index(scope, self._grid)
+        last = f"{scope.size(sizes.product(self._grid) - 1)} - " if tiling.backwards else ""
+        group, self._split = program_index(scope, self._grid, f"({last}tl.program_id(0))")
         positions = scope.block.value(f"{group} * {tiling.rows} + {lanes(scope, tiling.rows, 0, 2)}")
         self._scope, self._row = flattened(scope, nest.rows, positions, tiling.rows)
         self._rows = Term(positions, frozenset({self._row}))

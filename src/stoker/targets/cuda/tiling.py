@@ -47,6 +47,8 @@ class ReductionTiling:
     width: int
     warps: int
     splits: int = 1
+    backwards: bool = False
+    """The last rows come first, since the cache still holds what the kernel before wrote last."""
 
     def __str__(self) -> str:
         return f"reduction {self.rows}x{self.width} w{self.warps}" + (
@@ -201,5 +203,11 @@ def chunk_tilings(long: LongReductions, hints: Mapping[Symbol, int], gpu: GpuMod
     rows = max(math.gcd(beside, 64), power_of_two(beside, 16))
     possible = [area for area in (8192, 4096, 2048, 1024) if length >= 2 * area // rows]
     areas = [area for area in possible if count >= area * gpu.multiprocessors] or possible[-1:]
-    found = [ReductionTiling(rows, area // rows, 4) for area in areas[:2]]
-    return [*found, ReductionTiling(rows, 16384 // rows, 8)] if count >= 1 << 23 and length * rows >= 1 << 15 else found
+    areas = [*areas[:2], *[16384] * (count >= 1 << 23 and length * rows >= 1 << 15)]
+    return [ReductionTiling(rows, area // rows, 4, backwards=True) for area in areas]
+
+
+def combining_tiling(nest: Nest, hints: Mapping[Symbol, int]) -> ReductionTiling:
+    """For the second stage, which has few rows. A block takes one, and all of it at once if it can."""
+    width = power_of_two(max(room_for(count_of(each.axes), hints) for each in nest.reductions), 2 * _MOST_HELD)
+    return ReductionTiling(1, width, min(max(width // 128, 1), 16))

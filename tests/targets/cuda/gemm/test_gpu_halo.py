@@ -48,7 +48,7 @@ def test_an_infinity_stays_in_its_own_group(tactic, stride, sm):
     problem = Problem(lambda x: conv(x, weights(32, 4, 2, 2), stride, groups=8), (1, 32, 6, 6), sm=sm)
     x = random((1, 32, 6, 6))
     x[0, 5, 2, 2] = np.inf
-    problem.check(f"conv_4_groups {tactic}", arrays=[x])
+    problem.check(f"conv_8_groups {tactic}", arrays=[x])
 
 
 @pytest.mark.compiles

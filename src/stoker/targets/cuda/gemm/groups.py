@@ -20,7 +20,7 @@ from stoker.loops.scalars import Reduction, Substitution, extent_of
 from stoker.targets.cuda.gemm.arithmetic import Arithmetic
 from stoker.targets.cuda.gemm.operands import Gemm, gemm_of
 
-_WIDTHS_IN_BYTES = (32, 64, 128)
+_WIDTHS_IN_BYTES = (64, 128)
 
 
 class _BlockDiagonal(Operand):

@@ -98,7 +98,7 @@ def halo_candidates(contraction: Contraction, gemm: Gemm, setting: Setting) -> I
     guard = fast_guard(gemm.stores, [count_of((*gemm.batch, *gemm.m, gemm.n))], gemm.operands)
     for cost, tile in halo_tiles.ranked_tiles(stencil, gpu)[:_MOST_OFFERED]:
         launches = functools.partial(_launches, gemm, operands, tile, setting, guard)
-        yield Candidate(f"{gemm.kind} halo {tile}", launches, cost, guard, needs_check=True)
+        yield Candidate(f"{gemm.kind} halo {tile}", launches, cost, guard)
 
 
 def _launches(gemm: Gemm, operands: _Operands, tile: HaloTile, setting: Setting, guard: Guard) -> list[Launch]:

@@ -177,7 +177,8 @@ def _tiles(stencil: Stencil, gpu: GpuModel) -> Iterator[HaloTile]:
     depths = [n // work.itemsize for n in _DEPTH_BYTES if n < 2 * max(stencil.channels * work.itemsize, 32)]
     if work.batch > 1:
         columns, depths = [n for n in columns if work.n % n == 0], [k for k in depths if stencil.channels % k == 0]
-    if work.itemsize == 1:
+    if work.itemsize == 1 or work.a_steps:
+        # A wgmma of bytes is never so wide, and beside a prologue ptxas finds too few registers for one.
         columns = [n for n in columns if n < _COLUMNS[-1]]
     for n, own, (consumers, cooperative) in itertools.product(columns, (1, 2, 4), ((1, False), (2, False), (2, True))):
         shape = HaloTile(stencil, (), n, 0, 1, consumers, cooperative)

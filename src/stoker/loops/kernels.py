@@ -189,6 +189,8 @@ class Target(abc.ABC):
     """All that timings depend on: the model of the processor, the threads, the version of the templates."""
     candidates_at_level = (1, 4, 8, 16, 32, 1000)
     """How many of a region's candidates are timed at each optimization level."""
+    candidates_below_share: Sequence[tuple[float, int]] = ()
+    """Up to the default level, layers with less than each share of the estimated time get only so many."""
     estimate_error = math.inf
     """Up to the default level, a candidate that is estimated to be so many times slower than another is not tried."""
     background: Background | None = None

@@ -6,7 +6,7 @@ import functools
 import logging
 import math
 import statistics
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -182,6 +182,14 @@ class Chooser:
             if point:
                 self._keep_those_sharing_weights(task)
             most = self.target.candidates_at_level[self.tuning.level] if task.is_timed else len(ranked)
+            if (
+                task.is_timed
+                and self.tuning.level <= _USUAL_LEVEL
+                and len(run) == 1
+                and self.target.candidates_below_share
+            ):
+                share = self._shares[task_key(run, self.program.hints)]
+                most = min([most, *(fewer for below, fewer in self.target.candidates_below_share if share < below)])
             error = self.target.estimate_error if task.is_timed and self.tuning.level <= _USUAL_LEVEL else math.inf
             for place, candidate in enumerate(list(task.candidates)):
                 if place and (candidate.cost == math.inf or (place >= most and candidate.name != SEPARATE)):
@@ -191,6 +199,16 @@ class Chooser:
                     task.reserves.append(candidate)
         self.entered[run, point] = self.tasks[key]
         return self.tasks[key]
+
+    @functools.cached_property
+    def _shares(self) -> dict[str, float]:
+        """Of the estimated time, for each set of equal layers."""
+        seconds: defaultdict[str, float] = defaultdict(float)
+        for region in (step for step in walk_steps(self.program.steps) if isinstance(step, Region)):
+            costs = [each.cost for each in self.offered((region,), 0).values() if math.isfinite(each.cost)]
+            seconds[task_key((region,), self.program.hints)] += min(costs, default=0)
+        total = sum(seconds.values())
+        return {key: each / total if total else 1 for key, each in seconds.items()}
 
     def _keep_those_sharing_weights(self, task: TuningTask) -> None:
         winner = self.winner(tuple(task.regions), 0)
@@ -293,14 +311,12 @@ class Chooser:
 
     def _keep_runners_up(self, tasks: Sequence[TuningTask]) -> None:
         """Each takes as long to compile as the favourite, so up to the usual level only the heaviest layers get any."""
-        uses = Counter(id(task) for (_, point), task in self.entered.items() if not point)
-        seconds = {id(task): uses[id(task)] * self._estimate(tuple(task.regions)) for task in tasks}
-        total = sum(self._estimate(run) for run, point in self.entered if len(run) == 1 and not point)
+        shares = {id(task): self._shares.get(task_key(task.regions, task.hints), 0) for task in tasks}
         rivals, covered = [], 0.0
-        for task in sorted(tasks, key=lambda task: -seconds[id(task)]):
-            share = seconds[id(task)] / (total or math.inf)
+        for task in sorted(tasks, key=lambda task: -shares[id(task)]):
+            share = shares[id(task)]
             is_lavish = self.tuning.level > _USUAL_LEVEL or share >= _SHARE_FOR_ALL_RUNNERS_UP
-            most = _RUNNERS_UP if is_lavish else int(covered < _SHARE_WITH_RUNNERS_UP)
+            most = _RUNNERS_UP if is_lavish else int(share > 0 and covered < _SHARE_WITH_RUNNERS_UP)
             if most and size_hint(sizes.total(map(operations, task.regions)), task.hints) >= _LEAST_TIMED_OPERATIONS:
                 rivals += [(task, rival) for rival in task.rivals(most)]
             covered += share

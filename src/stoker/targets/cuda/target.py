@@ -45,6 +45,8 @@ class CudaTarget(Target):
 
     device = "cuda"
     candidates_at_level = (1, 2, 4, 6, 16, 1000)  # Each takes a second to compile.
+    # Over eight networks on an H100, the best of the first three was 1% behind the best of six, and of four 0.5%.
+    candidates_below_share = ((0.03, 3), (0.08, 4))
 
     def __init__(
         self, model: GpuModel, gpu: Gpu | None = None, *, tf32: bool = False, cache: Cache | None = None

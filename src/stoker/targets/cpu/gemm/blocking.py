@@ -17,7 +17,9 @@ from stoker.targets.cpu.scope import Scope
 from stoker.targets.cpu.setting import Setting, each_step, grain, unravel
 
 _LEFT_BLOCK_BYTES = 16 << 10
-_BLOCK_ROWS = 256
+_BLOCK_ROWS, _FEWEST_BLOCK_ROWS = 256, 120
+_RESIDENT_LEFT_BYTES = 360 << 10
+"""So much of the left operand stays in a core's own cache beside two panels."""
 _LEAST_K_BLOCKS = 3
 _CARRIED_BYTES = 48 << 10
 """The sums that wait on the stack for the next block of K."""
@@ -53,6 +55,9 @@ def _block_tiles(gemm: PackedGemm, batches: Size, setting: Setting, streams: boo
     tile = gemm.tile
     if streams:
         rows = _CARRIED_BYTES // tile.step_bytes if _has_k_blocks(gemm, setting) else _BLOCK_ROWS
+        # Rows that one block can hold are left so, since each further block reads all the weights again.
+        if setting.hint(gemm.m) > _BLOCK_ROWS and not gemm.taps and not tile.paired:
+            rows = min(max(_RESIDENT_LEFT_BYTES // (setting.hint(gemm.k_words) * WORD), _FEWEST_BLOCK_ROWS), rows)
         most, others = min(rows, _BLOCK_ROWS) // tile.rows, setting.hint(batches * gemm.panels)
     else:
         most, others = _LEFT_BLOCK_BYTES // (setting.hint(gemm.k_words) * WORD * tile.rows), setting.hint(batches)

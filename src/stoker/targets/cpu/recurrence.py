@@ -20,11 +20,11 @@ from stoker.loops.kernels import THREADS, Candidate, Launch
 from stoker.loops.nests import Nest, Store, store
 from stoker.loops.recurrence import Recurrence
 from stoker.loops.regions import Region
-from stoker.loops.scalars import Scalar, Substitution, extent_of
+from stoker.loops.scalars import Load, Scalar, Substitution, extent_of
 from stoker.native import I32, I64, Function, Value
 from stoker.targets.cpu.epilogue import Stores, accumulator, first_lanes
 from stoker.targets.cpu.gemm import arithmetic, microkernel
-from stoker.targets.cpu.gemm.macrokernel import RESIDENT_BYTES, PackedGemm, TileWriter
+from stoker.targets.cpu.gemm.macrokernel import PackedGemm, TileWriter
 from stoker.targets.cpu.gemm.microkernel import Tile
 from stoker.targets.cpu.kernel import KernelWriter
 from stoker.targets.cpu.nests import render_nest
@@ -34,6 +34,7 @@ from stoker.targets.cpu.setting import CACHE_LINE, CYCLE, Setting, address, scra
 
 _MOST_ROWS = 48
 """So many share a pass over the weights, which then takes longer to multiply than to fetch."""
+_TILES_OFFERED = 2
 _LINE = 2 * CACHE_LINE // INT64.itemsize
 _PATIENCE, _SPINS_PER_YIELD = 128, 1024
 # For estimates, and the least that is worth handing to another member.
@@ -56,12 +57,12 @@ def recurrence_candidates(region: Region, recurrence: Recurrence, setting: Setti
     kind = arithmetic.for_floats((x.dtype for x in region.operands), recurrence.width, setting.machine)
     rows = min(setting.hint(extent_of(recurrence.row)), _MOST_ROWS)
     manners = [(False, False), (False, True), (True, False)] if setting.threads > 1 else [(False, False)]
-    for tile in microkernel.tiles_for(kind, setting.machine, rows, recurrence.width, recurrence.width // kind.group)[
-        :2
-    ]:
-        for in_turn, splits_rows in manners:
-            if not (in_turn and recurrence.groups == 1) and not (splits_rows and rows == 1):
-                kernel = _Kernel(region, recurrence, plan := _Plan(tile, in_turn, splits_rows), setting)
+    tiles = microkernel.tiles_for(kind, setting.machine, rows, recurrence.width, recurrence.width // kind.group)
+    for in_turn, splits_rows in manners:
+        if not (in_turn and recurrence.groups == 1) and not (splits_rows and rows == 1):
+            plans = (_Plan(tile, in_turn, splits_rows) for tile in tiles)
+            kernels = {plan: _Kernel(region, recurrence, plan, setting) for plan in plans}
+            for plan, kernel in sorted(kernels.items(), key=lambda pair: pair[1].cost)[:_TILES_OFFERED]:
                 yield Candidate(str(plan), kernel.launches, kernel.cost)
 
 
@@ -95,8 +96,11 @@ class _Kernel:
             return setting.hint(sizes.substitute(size, {THREADS: setting.threads}))
 
         members, turns = hint(self._members), -(-hint(sequences * self._members) // setting.threads)
-        uncached = max(sum(gates) * self._panels * self._words * tile.step_bytes / members - _CACHE_BYTES, 0)
-        step = max(sum(gates) * tile.cycles(hint(height), width, self._words) / members, uncached / _BYTES_PER_CYCLE)
+        own = sum(gates) * -(-self._panels // members)
+        uncached = max(own * self._words * tile.step_bytes - _CACHE_BYTES, 0)
+        # Only the first tile's pass over a panel hides the time that fetching it takes.
+        each_pass = own * tile.cycles(hint(height), tile.width, self._words) / (passes := hint(tile.count(height)))
+        step = max(each_pass, uncached / _BYTES_PER_CYCLE) + (passes - 1) * each_pass
         self.cost = CYCLE * hint(extent_of(recurrence.step)) * turns * (step + _MEETING_CYCLES * (members > 1))
 
     def launches(self) -> list[Launch]:
@@ -160,8 +164,9 @@ class _Kernel:
         scope = scope.at({self._recurrence.step: step, self._slot: number & 1})
         for phase in range(count):
             with f.when(number % count == phase), f.loop(0, stop - start) as at:
-                panel, following = (f.select(step & 1 == 0, start + n, stop - 1 - n) for n in (at, at + 1))
-                self._multiply(scope, phase, panel, following)
+                panel = f.select(step & 1 == 0, start + at, stop - 1 - at)
+                self._prefetch_for_finish(scope, phase, panel)
+                self._multiply(scope, phase, panel, step & 1 == 0)
                 self._finish(scope, phase, panel)
 
     def _packed(self, phase: int) -> Buffer:
@@ -179,7 +184,7 @@ class _Kernel:
     def _sum_at(self, phase: int, row: Size, column: Size) -> Size:
         return self._sums.offset + row * self._recurrence.phases[phase].gates * self._tile.width + column
 
-    def _multiply(self, scope: Scope, phase: int, panel: Value, following: Value) -> None:
+    def _multiply(self, scope: Scope, phase: int, panel: Value, is_forwards: Value) -> None:
         """Sets aside the sums of each gate for one panel's columns."""
         f, recurrence, tile, packed = scope.f, self._recurrence, self._tile, self._packed(phase)
         gates, group = recurrence.phases[phase].gates, recurrence.group.size
@@ -194,19 +199,28 @@ class _Kernel:
         gemm = PackedGemm(tile, self._rows, gates * tile.width, self._words, left, row_start, packed, offset, set_aside)
         scope = scope.at({})
         weights, each, tiles = address(scope, packed, offset), scope.size(gemm.panel_bytes), scope.size(gemm.tiles)
-        passes = self._setting.hint(tile.count(sizes.minimum(extent_of(recurrence.row), _MOST_ROWS)))
-        is_streamed = self._setting.hint(packed.nbytes) > RESIDENT_BYTES * recurrence.groups and self._rows != 1
         writer = TileWriter(scope, gemm)
-        with f.loop(0, gates) as gate:
-            prefetch = None
-            if is_streamed:
-                ahead = f.variable(
-                    weights + f.select(gate == gates - 1, following * gates, panel * gates + gate + 1) * each
-                )
-                pace = tile.unroll * tile.step_bytes // tiles
-                prefetch = microkernel.Prefetch(ahead, pace, microkernel.prefetch_lines(tile, passes))
-            with f.loop(0, tiles) as number:
-                writer.write(number, gate * tile.width, weights + (panel * gates + gate) * each, prefetch)
+        # The weights are one stream, which the processor follows by itself. Prefetching them only took time.
+        with f.loop(0, gates) as turn, f.loop(0, tiles) as number:
+            gate = f.select(is_forwards, turn, gates - 1 - turn)
+            writer.write(number, gate * tile.width, weights + (panel * gates + gate) * each, None)
+
+    def _prefetch_for_finish(self, scope: Scope, number: int, panel: Value) -> None:
+        """Starts to fetch what only this step reads or writes, and so is in no cache."""
+        f, recurrence, phase, width = scope.f, self._recurrence, self._recurrence.phases[number], self._tile.width
+        accesses: list[Load | Store] = [*phase.loads, *phase.stores]
+        places = [
+            (each.buffer, each.offset)
+            for each in accesses
+            if recurrence.step in sizes.symbols_of([each.offset])
+            and scalars.stride_along(each.offset, recurrence.column) == 1
+        ]
+        first = scope.at({}).size(self._first.size)
+        with f.loop(first, first + scope.at({}).size(self._rows)) as row:
+            line = scope.at({recurrence.row: row, recurrence.column: panel * width})
+            for buffer, offset in dict.fromkeys(places):
+                for at in range(0, width * buffer.dtype.itemsize, CACHE_LINE):
+                    f.prefetch(address(line, buffer, offset) + at, locality=2)
 
     def _finish(self, scope: Scope, number: int, panel: Value) -> None:
         f, recurrence, tile, phase = scope.f, self._recurrence, self._tile, self._recurrence.phases[number]

@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
+from stoker.targets.cuda.gemm import gemv
 from tests.support import decoders
 from tests.support.onnx_models import assert_matches, assert_same, build, floats, parse
 
@@ -12,10 +13,11 @@ GATED = """n = LayerNormalization(x, gain)  g = MatMul(n, a)  s = Sigmoid(g)  t 
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("fp16", 2e-2)])
-def test_a_gated_block_of_one_row_is_two_gemvs(cuda, precision, tolerance):
-    weights = {"a": floats(260, 1010) / 16, "b": floats(260, 1010, seed=1) / 16, "c": floats(1010, 260) / 32}
-    model = parse(f"(float[1,1,260] x) => (y) {{ {GATED} }}", gain=floats(260), **weights)
-    engine = assert_matches(model, {"x": floats(1, 1, 260)}, tolerance=tolerance, device="cuda", precision=precision)
+def test_a_gated_block_of_one_row_is_two_gemvs(cuda, monkeypatch, precision, tolerance):
+    monkeypatch.setattr(gemv, "_FEWEST_WEIGHTS", 0)
+    weights = {"a": floats(52, 300) / 7, "b": floats(52, 300, seed=1) / 7, "c": floats(300, 52) / 17}
+    model = parse(f"(float[1,1,52] x) => (y) {{ {GATED} }}", gain=floats(52), **weights)
+    engine = assert_matches(model, {"x": floats(1, 1, 52)}, tolerance=tolerance, device="cuda", precision=precision)
     assert [(x["kind"], x["tactic"][:4]) for x in engine.layers] == [("Reduce + MatMul", "gemv"), ("MatMul", "gemv")]
 
 

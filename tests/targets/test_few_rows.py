@@ -8,15 +8,15 @@ from stoker.targets.cuda.gemm import gemv
 from tests.support import decoders
 from tests.support.onnx_models import assert_matches, assert_same, build, floats, parse
 
-GATED = """n = LayerNormalization(x, gain)  g = MatMul(n, a)  s = Sigmoid(g)  t = Mul(g, s)  u = MatMul(n, b)
+GATED = """n = {norm}Normalization(x, gain)  g = MatMul(n, a)  s = Sigmoid(g)  t = Mul(g, s)  u = MatMul(n, b)
     p = Mul(t, u)  d = MatMul(p, c)  y = Add(x, d)"""
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("fp16", 2e-2)])
-def test_a_gated_block_of_one_row_is_two_gemvs(cuda, monkeypatch, precision, tolerance):
+@pytest.mark.parametrize(("norm", "precision", "tolerance"), [("Layer", "fp32", 1e-5), ("RMS", "fp16", 2e-2)])
+def test_a_gated_block_of_one_row_is_two_gemvs(cuda, monkeypatch, norm, precision, tolerance):
     monkeypatch.setattr(gemv, "_FEWEST_WEIGHTS", 0)
     weights = {"a": floats(52, 300) / 7, "b": floats(52, 300, seed=1) / 7, "c": floats(300, 52) / 17}
-    model = parse(f"(float[1,1,52] x) => (y) {{ {GATED} }}", gain=floats(52), **weights)
+    model = parse(f"(float[1,1,52] x) => (y) {{ {GATED.format(norm=norm)} }}", 23, gain=floats(52), **weights)
     engine = assert_matches(model, {"x": floats(1, 1, 52)}, tolerance=tolerance, device="cuda", precision=precision)
     assert [(x["kind"], x["tactic"][:4]) for x in engine.layers] == [("Reduce + MatMul", "gemv"), ("MatMul", "gemv")]
 
@@ -27,7 +27,11 @@ def test_encoded_weights_are_merged_and_serve_more_rows_than_were_hinted(device)
     }
     decoded = "".join(f"{name} = DequantizeLinear<axis=0, block_size=32>(q{name}, scale) " for name in "abc")
     model = parse(
-        f"(float[M,64] x) => (y) {{ {decoded} {GATED} }}", 21, gain=floats(64), scale=floats(2, 64) / 500, **codes
+        f"(float[M,64] x) => (y) {{ {decoded} {GATED.format(norm='RMS')} }}",
+        23,
+        gain=floats(64),
+        scale=floats(2, 64) / 500,
+        **codes,
     )
     engine = assert_matches(model, *({"x": floats(rows, 64)} for rows in (1, 3, 21)), device=device)
     assert sum("MatMul" in layer["kind"] for layer in engine.layers) == 2

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from stoker.ir import sizes
+from stoker.ir.dtypes import FLOAT32
 from stoker.ir.primitives import Attention, Conv, MatMul
 from stoker.loops.contraction import Contraction, contraction_of
 from stoker.loops.kernels import Candidate
@@ -36,6 +36,7 @@ from stoker.targets.cuda.simt.rewriting import packing_for
 ANCHORS = (MatMul, Conv, Attention)
 _NARROW_GROUP, _NARROW_SLOWNESS = 16, 2.0
 """Such groups waste most of each cache line. On an H100 they took 1.7 to 3.5 times their estimate."""
+_PLAIN_FLOAT32 = Arithmetic(FLOAT32, FLOAT32, on_tensor_cores=False)
 _MOST_FOR_EACH_MERGING = 2
 _BEHIND = 1.5
 
@@ -46,6 +47,9 @@ def _arithmetic(region: Region, setting: Setting) -> Arithmetic | None:
     contraction = contraction_of(region)
     rows = count_of(contraction.m) if contraction else region.shape[-2]
     arithmetic = arithmetic_for(region.operands[0].dtype, region.operands[1].dtype, rows, setting)
+    if arithmetic == _PLAIN_FLOAT32 and setting.gpu.gains_by_3xtf32 and gemv.has_few_rows(region, setting):
+        # A GEMV is faster on weights that are packed for tensor cores, and so is a prefill that shares them.
+        arithmetic = replace(_PLAIN_FLOAT32, on_tensor_cores=True, splits=True)
     return arithmetic if arithmetic and arithmetic.accumulator == region.accumulator_dtype else None
 
 
@@ -126,8 +130,7 @@ def joint_candidates(regions: Sequence[Region], setting: Setting) -> Iterator[Ca
         yield from _tolerating(arithmetic, gemm_candidates(gemm, setting))
     elif len(regions) == 2 and not is_depthwise(regions[1]) and (contraction := with_prologue(*regions)):
         yield from _tolerating(arithmetic, _contraction_candidates(contraction, arithmetic, setting))
-    elif len(regions) == 2 and isinstance(regions[1].anchor, MatMul) and regions[1].operands[1].is_constant:
-        is_few = setting.hint(sizes.product(regions[1].shape[:-1])) <= gemv.MOST_ROWS
-        normalizing = with_prologue(*regions, reduces=True) if is_few else None
-        if normalizing and gemv.takes(whole := gemm_of(normalizing, packing), setting):
+    elif len(regions) == 2 and gemv.has_few_rows(regions[1], setting):
+        normalizing = with_prologue(*regions, reduces=True)
+        if normalizing and gemv.takes(whole := gemm_of(normalizing, packing if multiplier else arithmetic), setting):
             yield from _tolerating(arithmetic, gemv.gemv_candidates(whole, setting))

@@ -15,16 +15,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from stoker.ir import sizes
-from stoker.ir.dtypes import FLOAT32
+from stoker.ir.dtypes import FLOAT32, FLOATS
 from stoker.ir.operations import identity_of
+from stoker.ir.primitives import MatMul
 from stoker.ir.sizes import Size
 from stoker.loops import scalars
 from stoker.loops.kernels import Candidate, Guard, Launch
 from stoker.loops.nests import Store, count_of, gates_of
-from stoker.loops.scalars import Load, Reduction, Scalar
+from stoker.loops.regions import Region
+from stoker.loops.scalars import Apply, Load, Reduction, Scalar
 from stoker.targets.cuda import blocks
 from stoker.targets.cuda.gemm import pdl
-from stoker.targets.cuda.gemm.operands import ENCODED_PANEL, Gemm
+from stoker.targets.cuda.gemm.operands import ENCODED_PANEL, Gemm, GemmOperand
 from stoker.targets.cuda.gemm.scheduler import along
 from stoker.targets.cuda.guards import fast_guard
 from stoker.targets.cuda.operations import approximable_parts, spell_operation
@@ -40,9 +42,11 @@ _HELD_VECTORS = 16
 """Each thread's loads in flight. They take half of the 128 registers that leave a multiprocessor 16 warps."""
 _MOST_SUMS = 64
 _MOST_REDUCED_STEPS = 16
-_BUSY_WARPS = 12
+_BUSY_WARPS = 10
 _LANES_PER_CYCLE = 128
 _OFFERED = 4
+_REPEATED_NORM = 1.1
+"""On an H100, a norm that each block repeats added from 6% to 25%. So before a long GEMV, it runs by itself."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +75,14 @@ class GemvTile:
 
     def __str__(self) -> str:
         return f"gemv {self.m}x{self.n} w{self.warps}"
+
+
+def has_few_rows(region: Region, setting: Setting) -> bool:
+    """Whether it is a MatMul by large constant weights that will mostly run as a GEMV."""
+    if not isinstance(region.anchor, MatMul) or not (weights := region.operands[1]).is_constant:
+        return False
+    is_large = weights.array is None or weights.array.size >= _FEWEST_WEIGHTS
+    return is_large and setting.hint(sizes.product(region.shape[:-1])) <= MOST_ROWS
 
 
 def takes(gemm: Gemm, setting: Setting) -> bool:
@@ -113,15 +125,16 @@ def _tiles(gemm: Gemm, rows: int) -> Iterator[GemvTile]:
 def _ranked(gemm: Gemm, rows: int, setting: Setting) -> list[GemvTile]:
     """The best keep the GPU busy, load their weights at once, and share each element of A among many columns."""
     k, n = setting.hint(gemm.b.k_extent), setting.hint(gemm.n_extent)
-    reduced = max((setting.hint(count_of(each.axes)) for each in _reductions(gemm)), default=0)
+    reduced = max((setting.hint(count_of(each.axes)) for each in _reductions(gemm.a.element)), default=0)
 
     def unfitness(tile: GemvTile) -> float:
         steps, groups = -(-k // tile.k), -(-n // tile.n)
         warps = groups * setting.hint(count_of(gemm.batch)) * tile.warps
         idle = max(_BUSY_WARPS * setting.gpu.multiprocessors / warps, 1) ** 0.5
         rounds = math.ceil(steps * _vectors_per_step(gemm, tile) / _HELD_VECTORS)
-        overhead = (2 + 2 * bool(reduced)) / (gemm.gates * tile.n) + (8 if gemm.b.encoding else 3) / (steps * tile.run)
-        return float(steps * tile.k / k * groups * tile.n / n * idle * (1 + overhead) * rounds**0.3)
+        per_row, per_column = (2, 5) if gemm.b.encoding else (7, 3)  # They order the tiles as an H100 timed them.
+        overhead = per_row / (gemm.gates * tile.n) + per_column / (steps * tile.run)
+        return float(steps * tile.k / k * groups * tile.n / n * idle * (1 + overhead) * rounds**0.2)
 
     def fits(tile: GemvTile) -> bool:
         sums = rows * gemm.gates * tile.n * tile.threads // (32 * tile.warps)
@@ -134,19 +147,40 @@ def _ranked(gemm: Gemm, rows: int, setting: Setting) -> list[GemvTile]:
     return sorted(filter(fits, _tiles(gemm, rows)), key=unfitness)
 
 
-def _reductions(gemm: Gemm) -> list[Reduction]:
-    return [part for part in scalars.walk([gemm.a.element]) if isinstance(part, Reduction)]
+def _reductions(value: Scalar) -> list[Reduction]:
+    return [part for part in scalars.walk([value]) if isinstance(part, Reduction)]
+
+
+def _factored(a: GemmOperand) -> tuple[Scalar, Scalar]:
+    """A's element as a float32, but for a factor of the whole row. So the sums need not wait for RMSNorm's."""
+    one = scalars.literal(1, FLOAT32)
+
+    def split(x: Scalar) -> tuple[Scalar, Scalar]:
+        if _reductions(x) and a.k not in x.symbols:
+            return one, scalars.convert(x, FLOAT32)
+        if _reductions(x) and isinstance(x, Apply) and all(each.dtype in FLOATS for each in x.arguments):
+            if x.op == "cast":
+                return split(x.arguments[0])
+            if x.op in ("mul", "div"):
+                own, shared = (scalars.apply(x.op, *pair) for pair in zip(*map(split, x.arguments), strict=True))
+                return own, shared
+        return scalars.convert(x, FLOAT32), one
+
+    own, shared = split(a.element)
+    return (scalars.convert(a.element, FLOAT32), one) if _reductions(own) else (own, shared)
 
 
 def gemv_candidates(gemm: Gemm, setting: Setting) -> list[Candidate]:
     """They hold for up to `MOST_ROWS` rows, and are made for the hinted number if that is no more."""
-    if any(gemm.a.k in x.symbols or not isinstance(count_of(x.axes), int) for x in _reductions(gemm)):
+    reductions = _reductions(gemm.a.element)
+    if any(gemm.a.k in x.symbols or not isinstance(count_of(x.axes), int) for x in reductions):
         return []
     m, guard = count_of(gemm.m), decoding_guard(gemm)
     usual = setting.hint(m) if setting.hint(m) <= MOST_ROWS else 1
     passes = -(-usual // _ROWS_PER_BLOCK)
     moving = setting.gpu.seconds_to_move(setting.hint(sizes.total(buffer.nbytes for buffer in gemm.operands)))
     seconds = math.hypot(moving, instruction_seconds(gemm, usual + passes * (3 if gemm.b.encoding else 1), setting))
+    seconds *= _REPEATED_NORM if reductions else 1
     return [
         Candidate(
             f"{tile}{' decoding' * bool(gemm.b.encoding)}",
@@ -176,7 +210,7 @@ def _terms(scope: Scope, tile: GemvTile, step: str) -> str:
 
 class _Kernel:
     def __init__(self, gemm: Gemm, tile: GemvTile, setting: Setting, guard: Guard) -> None:
-        self._gemm, self._tile = gemm, tile
+        self._gemm, self._tile, (self._element, self._row_factor) = gemm, tile, _factored(gemm.a)
         self._writer = setting.writer("gemv", guard, yields=True)
         self._run, self._place = sizes.new_axis(gemm.b.k_extent // tile.run), sizes.new_axis(tile.run)
         self._steps = -(-setting.hint(gemm.b.k_extent) // tile.k)
@@ -209,8 +243,7 @@ class _Kernel:
         for step in range(self._held):
             self._of_gates(scope, str(step), [load for load in loads if not scalars.lookups_in(load.sizes)])
         pdl.wait_between_loads(self._writer.wait, gemm.stores, self._rows)
-        for row, reduction in itertools.product(self._rows, _reductions(gemm)):
-            row.give(reduction, self._reduce(row, reduction))
+        self._supply(self._element)
         zeros = f"tl.zeros(({tile.threads}, {tile.panels}, {tile.width}, 1), tl.float32)"
         totals = [[scope.block.variable(zeros) for _ in range(gemm.gates)] for _ in self._rows]
         for step in range(self._held):
@@ -218,14 +251,22 @@ class _Kernel:
         if self._held < self._steps:
             loop = scope.nested(f"for step in tl.range({self._held}, {self._steps}, loop_unroll_factor={self._held}):")
             self._add(loop, "step", totals)
+        self._supply(self._row_factor)
         for row, sums in zip(self._rows, totals, strict=True):
-            terms = [Term(row.block.value(f"tl.sum({x}, 0, keep_dims=True)"), frozenset({gemm.n})) for x in sums]
+            factor = row.scalar(self._row_factor)
+            terms = [
+                Term(row.block.value(f"tl.sum({x}, 0, keep_dims=True) * {factor}"), frozenset({gemm.n})) for x in sums
+            ]
             row.accumulator = terms[0]
             for gate in gates_of(gemm.stores):
                 row.give(gate, terms[gate.number])
         for row in self._rows:
             row.store_all(gemm.stores)
         return self._writer.launch((sizes.product(self._counts),), warps=tile.warps)
+
+    def _supply(self, value: Scalar) -> None:
+        for row, reduction in itertools.product(self._rows, _reductions(value)):
+            row.give(reduction, self._reduce(row, reduction))
 
     def _of_gates(self, scope: Scope, step: str, parts: Sequence[Scalar]) -> list[list[Term]]:
         scope = along(
@@ -241,7 +282,7 @@ class _Kernel:
             inner.block = scope.block
             terms = _terms(scope, tile, step)
             inner = along(inner, a.k, terms, tile.k)
-            x = inner.spread(inner.scalar(scalars.convert(a.element, FLOAT32)), Term(terms, frozenset({a.k})))
+            x = inner.spread(inner.scalar(self._element), Term(terms, frozenset({a.k})))
             if inside := inner.mask([a.k]):
                 x = inner.emit("tl.where({}, {}, 0.0)", inside, x)
             x = inner.emit(f"{{}}.reshape({tile.threads}, 1, 1, {tile.run})", x)

@@ -36,6 +36,8 @@ _STAGES = (2, 3, 4, 6)
 _MOST_STAGES = 8
 _WORTH_TUNING = 1 << 21
 _MOST_OFFERED = 32
+_MOST_DECODING_ROWS = 32
+"""Taller tiles take wgmma. With a B that is decoded in registers, Triton 3.6's code for it is not to be trusted."""
 _WIDEST_FUSED = 32
 _WIDEST_INT8_WGMMA = 224
 _LIKENESS = 1.04
@@ -75,6 +77,7 @@ def _space_of(gemm: Gemm, setting: Setting) -> _Space:
     channels = sizes.known_multiple(window.source.shape[1]) if is_boxed and window else 0
     # Few rows at the hinted sizes say little about how many there may be.
     most_rows = work.m if isinstance(count_of(gemm.m), int) else max(work.m, 32)
+    most_rows = min(most_rows, _MOST_DECODING_ROWS) if gemm.b.encoding else most_rows
     splits_b = gemm.arithmetic.splits and not gemm.b.low
     return _Space(work, gpu, gemm.arithmetic.least_k, most_rows, gemm.computes_a, splits_b, is_flat, channels)
 
@@ -250,5 +253,7 @@ def gemm_candidates(gemm: Gemm, setting: Setting) -> Iterator[Candidate]:
 
 def any_size(gemm: Gemm, setting: Setting) -> Candidate:
     columns = _up_to((16, 32, 64), setting.hint(gemm.n_extent))[-1]
-    tile = Tile(64 if setting.hint(count_of(gemm.m)) > 32 else 32, columns, 32, 4, 2, gates=gemm.gates)
+    tile = Tile(
+        64 if setting.hint(count_of(gemm.m)) > 32 and not gemm.b.encoding else 32, columns, 32, 4, 2, gates=gemm.gates
+    )
     return last_resort(gemm.kind, functools.partial(multistage_launches, gemm, tile, setting, None))

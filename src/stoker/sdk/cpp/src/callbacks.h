@@ -3,7 +3,6 @@
 
 #include <list>
 
-#include "NvInfer.h"
 #include "plugins.h"
 
 namespace stoker {

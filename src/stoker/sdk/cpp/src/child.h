@@ -10,6 +10,7 @@
 #include <cerrno>
 
 #include "../../cpp/src/support.h"
+#include "NvInfer.h"
 #include "generated.h"
 
 namespace stoker {

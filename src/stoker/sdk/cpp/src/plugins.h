@@ -108,6 +108,9 @@ class HeldPlugin {
         IPluginV3OneCore *core = v3 ? v3->stokerCore() : nullptr;
         if (v3 && !(core && v3->stokerBuild() && v3->stokerRuntime()))
             refuse("a V3 plugin must have all three capabilities while an engine is built.");
+        for (int32_t at = 0; v3 && v3->stokerBuild()->getInterfaceInfo().major > 1 && at < nbOutputs(); at++)
+            if (static_cast<IPluginV3OneBuildV2 *>(v3->stokerBuild())->getAliasedInput(at) >= 0)
+                refuse("a plugin's output cannot alias an input. Have it write output %d itself.", at);
         return "{\"plugin\":" +
                listOf({number(index), v2 ? number(v2) : number(v3),
                        quoted(orEmpty(v2 ? v2->getPluginType() : core->getPluginName())),

@@ -64,7 +64,8 @@ inline cudaError_t cudaGetDevice(int *device) { return *device = 0, cudaSuccess;
 inline cudaError_t cudaSetDevice(int device) { return device ? cudaErrorInvalidDevice : cudaSuccess; }
 inline cudaError_t cudaDeviceGetAttribute(int *value, cudaDeviceAttr, int) { return *value = 0, cudaSuccess; }
 inline cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int device) {
-    *properties = {"CPU", 0, 0, 0, 1};
+    cudaDeviceProp const host{"CPU", 0, 0, 0, 1};
+    *properties = host;
     return cudaSetDevice(device);
 }
 inline cudaError_t cudaDeviceSynchronize() { return cudaSuccess; }

@@ -41,7 +41,7 @@ def once(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def sdk(once):
-    options = "--compiler", tool("c++"), "--flags", " ".join(SANITIZED)
+    options = "--tensorrt-version", "8.2", "--compiler", tool("c++"), "--flags", " ".join(SANITIZED)
     return once("sdk with space", lambda folder: succeed(sys.executable, "-m", "stoker", "sdk", folder, *options))
 
 
@@ -104,7 +104,7 @@ def test_without_python_or_stoker_the_logger_says_so_and_engines_still_run(examp
 
 
 def test_build_scripts_find_the_version_and_the_plain_c_runtime(sdk):
-    assert re.findall(r"#define NV_TENSORRT_M\w+ +(.*)", (sdk / "include/NvInferVersion.h").read_text()) == ["10", "13"]
+    assert re.findall(r"#define NV_TENSORRT_M\w+ +(.*)", (sdk / "include/NvInferVersion.h").read_text()) == ["8", "2"]
     assert (sdk / "c/stoker.c").is_file() and (sdk / "include/stoker.h").is_file()
     flags = succeed(tool("pkg-config"), "--cflags", "--libs", "tensorrt", PKG_CONFIG_PATH=sdk / "lib/pkgconfig")
     assert "/include" in flags and "-lnvinfer -lnvonnxparser" in flags

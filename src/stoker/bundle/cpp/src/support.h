@@ -2,6 +2,9 @@
 #pragma once
 
 #define STOKER_LIBRARY
+// The library is the same whichever release the headers report to programs.
+#undef NV_TENSORRT_MAJOR
+#define NV_TENSORRT_MAJOR 10
 
 #include <algorithm>
 #include <cstdarg>

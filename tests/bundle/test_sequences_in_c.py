@@ -6,15 +6,25 @@ import sys
 import numpy as np
 import pytest
 
+import stoker
 from stoker.bundle.writing import write_bundle
 from tests.support.c_runtime import CFailure, CMachine, frame_loop
-from tests.support.decoders import IDS, WORDS, expected_logits, logits_in_steps, on_cpu, step_inputs
+from tests.support.decoders import IDS, WORDS, decoder, expected_logits, logits_in_steps, on_cpu, step_inputs
+from tests.support.emulated_gpu import emulate_gpu
 
 
-@pytest.mark.parametrize("spelling", ["merged", "group_query", "tensor_scatter"])
-def test_a_decoder_goes_on_after_a_failed_step(spelling):
-    sequence = CMachine("cpu").load(on_cpu(spelling).file)
-    for ids in (IDS, IDS[1:]):
+@pytest.mark.parametrize(
+    ("spelling", "target"),
+    [("merged", "cpu"), ("group_query", "cpu"), ("tensor_scatter", "cpu"), ("tensor_scatter", "cuda")],
+)
+def test_a_decoder_goes_on_after_a_failed_step(monkeypatch, spelling, target):
+    if target == "cpu":
+        sequence = CMachine(target).load(on_cpu(spelling).file)
+    else:
+        pytest.importorskip("triton")
+        machine = CMachine(target, emulate_gpu(monkeypatch))
+        sequence = machine.load(stoker.build(decoder(spelling), device=target, state="auto", optimization_level=0).file)
+    for ids in (IDS, IDS[1:]) if target == "cpu" else [IDS[:1]]:
         logits = [logits_in_steps(sequence, ids, [4, 1])]
         for wrong in (np.full((len(ids), 1), WORDS), ids[:, :14]):
             with pytest.raises(CFailure, match=r"out of range|capacity is 16"):

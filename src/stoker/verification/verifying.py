@@ -16,6 +16,7 @@ from stoker.quantize.samples import Samples, read_samples, samples_for
 from stoker.runtime import Engine, RunError
 from stoker.runtime.conversion import as_input
 from stoker.runtime.signature import check_names, check_shape
+from stoker.runtime.tables import NEXT_TOKEN
 from stoker.samples import made_up_inputs
 from stoker.verification.comparison import Bar, compare_all, compare_boxes
 from stoker.verification.diagnosis import diagnose, save_fault
@@ -79,6 +80,8 @@ def _check_kinship(model: onnx.ModelProto, engine: Engine, ends: Ends) -> None:
     theirs = [value.name for value in (*model.graph.input, *model.graph.output) if value.name not in constants]
     theirs = ends.engine_names(theirs, [value.name for value in model.graph.output])
     ours = [tensor.name for tensor in (*engine.inputs, *engine.outputs) if tensor.name not in constants]
+    if set(ours) - set(theirs) == {NEXT_TOKEN}:
+        raise OptionError('the engine gives only the last logits, unlike its model. Verify one without logits="last".')
     if set(ours) != set(theirs):
         raise OptionError(
             f"the engine was not built from this model: its inputs and outputs are {', '.join(ours)}, and the model's "

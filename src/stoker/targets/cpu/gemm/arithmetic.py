@@ -50,11 +50,11 @@ class Arithmetic:
 def in_order(f: Function, value: Value, *others: Value) -> Value:
     """`value`, through empty assembly that also uses `others` and that LLVM moves no load or other such piece across.
 
-    Only for AVX2, whose tiles fill every register, so that any rearrangement ends in spills.
+    Only for AVX2 and AVX-512, whose tiles fill every register, so that any rearrangement ends in spills.
     """
-    if value.type.bytes != 32:
+    if value.type.bytes < 32:
         return value
-    operands, constraints = ", ".join(map(str, (value, *others))), "=x,0" + ",x" * len(others)
+    operands, constraints = ", ".join(map(str, (value, *others))), "=v,0" + ",v" * len(others)
     return f.emit(value.type, f'call {value.type} asm sideeffect "", "{constraints},~{{memory}}"({operands})')
 
 

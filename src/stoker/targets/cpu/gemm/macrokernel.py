@@ -137,6 +137,7 @@ class TileWriter:
                     prefetch,
                     self._sums,
                     is_usual=rows in heights[:2],
+                    spacing=self._spacing(least if rows in heights[:2] else 1),
                 )
                 continue
             sums = microkernel.accumulate(f, tile, starts, [words], self._depth, prefetch)
@@ -170,6 +171,7 @@ class TileWriter:
                 prefetch,
                 sums,
                 is_usual=rows in heights[:2],
+                spacing=self._spacing(least if rows in heights[:2] else 1),
                 adds=True,
             )
         with f.when(terms[1] == self._depth.words):
@@ -220,6 +222,12 @@ class TileWriter:
         gemm = self._gemm
         is_large = not sizes.at_most(gemm.m, 2 * gemm.tile.rows - 1) and sizes.at_most(gemm.tile.width, gemm.n)
         return is_large and sizes.at_most(gemm.k_words, _SHORT_DEPTH)
+
+    def _spacing(self, rows: int) -> tuple[int, int]:
+        """With an address for each row, LLVM's code for Arm spills. On x86 that is as fast, and serves more layers."""
+        stride = sizes.stride_along(self._offset, self._row)
+        is_wanted = self._scope.writer.machine.architecture == "aarch64" and rows > 1
+        return (rows, stride * self._item) if is_wanted and isinstance(stride, int) else (1, 0)
 
     def _start(self, position: Value) -> Value:
         return microkernel.opaque(

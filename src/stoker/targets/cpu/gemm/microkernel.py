@@ -229,15 +229,17 @@ def accumulate_aside(
     *,
     is_usual: bool = True,
     adds: bool = False,
+    spacing: tuple[int, int] = (1, 0),
 ) -> None:
     """As `accumulate` and `set_aside`, by a call of a function that all layers share. Compiling it is most of the work
     of compiling a GEMM, and the call takes a few cycles of a tile's thousands. One that `adds` starts from `target`.
+    `spacing` builds in that so many of the first rows lie so many bytes apart.
     """
     taps = depth.taps or [(1, writer.f.value(0))]
     lines = prefetch.lines if prefetch else 0
     if not is_usual:
         lines = prefetch_lines(tile, FEW_PASSES)  # One version serves the heights that only odd sizes take.
-    callee = _shared_microkernel(tile, len(rows), len(panels), len(taps), lines, adds)
+    callee = _shared_microkernel(tile, len(rows), len(panels), len(taps), lines, adds, spacing)
     fetched = (prefetch.address.value, prefetch.pace) if prefetch else (target, 0)
     numbers = depth.words, *(number for tap in taps for number in tap)
     reached = writer.call(callee, *fetched, *rows, *panels, target, *numbers, returns=PTR)
@@ -246,14 +248,16 @@ def accumulate_aside(
 
 
 @functools.cache
-def _shared_microkernel(tile: Tile, height: int, streams: int, levels: int, lines: int, adds: bool) -> CpuKernel:
+def _shared_microkernel(
+    tile: Tile, height: int, streams: int, levels: int, lines: int, adds: bool, spacing: tuple[int, int]
+) -> CpuKernel:
     """It returns the address that prefetching has reached."""
     module, pointers = Module(), height + streams + 1
     f = module.function(PLACEHOLDER.name, [PTR, I64, *[PTR] * pointers, *[I64] * (1 + 2 * levels)], PTR)
     address, pace, *rest = f.parameters
     (*starts, target), (words, *taps) = rest[:pointers], rest[pointers:]
-    if tile.paired:
-        starts[:height] = [starts[0] + at * PAIRED_RUN * WORD for at in range(height)]
+    count, stride = (height, PAIRED_RUN * WORD) if tile.paired else spacing
+    starts[:count] = [starts[0] + at * stride for at in range(count)]
     depth = Depth(words, list(zip(taps[::2], taps[1::2], strict=True)))
     prefetch = Prefetch(f.variable(address), pace, lines)
     so_far = target if adds else None

@@ -73,7 +73,7 @@ def cpu(options):
     print(f"Stoker {ours:.1f} ms; OpenCV, onnxruntime and NumPy {theirs:.1f} ms: {theirs / ours:.2f} times as fast")
     layers = engine.profile({"frame": frame[None]}, 3)
     for end in ("frames)", "boxes)"):
-        print(f"  of which ({end} {sum(x.seconds for x in layers if x.name.endswith(end)) * 1e3:.2f} ms")
+        print(f"  of which ({end} {sum(x.seconds for x in layers if end in x.name) * 1e3:.2f} ms")
 
 
 def gpu(options):
@@ -121,7 +121,11 @@ def gpu(options):
             print(f"{name}: {results['count'][0]} boxes")
             for what, ms in times.items():
                 print(f"  {what}: {ms:.3f} ms, {ms / times['the copy and the bare model']:.2f}")
-            ends = [layer for layer in engine.profile({"frame": source}) if layer.name.endswith(("frames)", "boxes)"))]
+            ends = [
+                layer
+                for layer in engine.profile({"frame": source})
+                if "frames)" in layer.name or "boxes)" in layer.name
+            ]
             print("  alone, in microseconds:", ", ".join(f"{x.name[-16:]} {x.seconds * 1e6:.0f}" for x in ends))
 
 

@@ -8,10 +8,12 @@ the steps of that project's ONNX demo.
 """
 
 import argparse
+import json
 from pathlib import Path
 
 import cv2
 import numpy as np
+import onnx
 
 import stoker
 from stoker.vision.agreement import Agreement, agreement
@@ -45,10 +47,11 @@ def detr(_):
 def ultralytics(path):
     from ultralytics import YOLO
 
-    model = YOLO(path, task="detect")
+    metadata = {entry.key: entry.value for entry in onnx.load(path).metadata_props}
+    model, size = YOLO(path, task="detect"), json.loads(metadata["imgsz"])
 
     def pipeline(bgr):
-        boxes = model.predict(bgr, iou=0.45, rect=False, verbose=False)[0].boxes
+        boxes = model.predict(bgr, imgsz=size, iou=0.45, rect=False, verbose=False)[0].boxes
         return boxes.xyxy.numpy(), boxes.conf.numpy(), boxes.cls.numpy()
 
     return pipeline, {"letterbox": True, "score_threshold": 0.25}

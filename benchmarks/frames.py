@@ -16,9 +16,6 @@ import numpy as np
 import stoker
 from benchmarks import yolo_like
 
-CANDIDATES = 300
-"""The threshold lets so many of the 8,400 cells through, as a busy street does with a trained model."""
-
 
 def race(calls, rounds, turn, pause=0.0):
     """The median milliseconds of each. They take turns of so many calls; in a pause, idle threads stop spinning."""
@@ -41,14 +38,15 @@ def session_of(model):
 
 def engines(options, names):
     """Those that are already in the folder are loaded, so that timing can be apart from building."""
-    paths = {name: Path(options.engines, f"{options.part}-{options.width}-{name}.engine") for name in names}
+    stem = f"{options.part}-{options.width}-{options.candidates}"
+    paths = {name: Path(options.engines, f"{stem}-{name}.engine") for name in names}
     if not all(path.exists() for path in paths.values()):
         from stoker.vision.ends import Ends, model_inputs
         from stoker.vision.frames import Fitting, Frames, PictureInput
 
         model, picture = yolo_like.detector(options.width), PictureInput("images", "float32", "NCHW", 3, 640, 640)
         feed = model_inputs(Ends(picture, Frames("bgr", Fitting(letterbox=True))), {"frame": yolo_like.frame()[None]})
-        threshold = float(np.sort(session_of(model).run(None, feed)[0][0, 4:].max(0))[-CANDIDATES:][:2].mean())
+        threshold = float(np.sort(session_of(model).run(None, feed)[0][0, 4:].max(0))[-options.candidates :][:2].mean())
         common = {"device": "cpu"} if options.part == "cpu" else {"device": "cuda", "precision": "fp16"}
         for name, path in paths.items():
             ends = {"frames": name, "letterbox": True, "detect": True, "score_threshold": threshold}
@@ -109,8 +107,7 @@ def gpu(options):
     with device:
         stream = device.create_stream()
         for name in options.formats:
-            luma = frame[..., :1]
-            source, engine = pinned((np.vstack([luma, luma[::2]]) if name == "nv12" else frame)[None]), built[name]
+            source, engine = pinned((yolo_like.as_nv12(frame) if name == "nv12" else frame)[None]), built[name]
             results = {key: pinned(array) for key, array in engine.run({"frame": source}).items()}
             calls = {
                 "the copy and the bare model": runner(built["bare"], source, {}),
@@ -153,6 +150,7 @@ if __name__ == "__main__":
     parser.add_argument("part", choices=["cpu", "gpu", "nms"])
     parser.add_argument("--engines", default=".", help="where to keep the engines")
     parser.add_argument("--width", type=int, default=32, help="32 for the size of YOLOv8s, 16 for YOLOv8n")
+    parser.add_argument("--candidates", type=int, default=300, help="how many of the 8,400 pass the score threshold")
     parser.add_argument("--formats", nargs="+", default=["bgr", "nv12"], help="for gpu")
     parser.add_argument("--threads", type=int, default=1, help="for nms; onnxruntime's uses one")
     parser.add_argument("--rounds", type=int, default=7)

@@ -84,6 +84,12 @@ def frame(height=1080, width=1920):
     return patches + random.integers(0, 16, patches.shape, np.uint8)
 
 
+def as_nv12(bgr):
+    """BT.601, in the limited range."""
+    yuv = bgr @ np.array([[25, 112, -18], [129, -74, -94], [66, -38, 112]]) / 256 + (16.5, 128.5, 128.5)
+    return np.vstack([yuv[..., 0], yuv[::2, ::2, 1:].reshape(-1, bgr.shape[1])]).astype(np.uint8)[..., None]
+
+
 def letterboxed(bgr):
     """The model's input, the scale, and the padding on the left and at the top."""
     import cv2

@@ -50,7 +50,14 @@ def test_top_of_a_long_row():
 
 @pytest.mark.parametrize(
     ("boxes", "count", "floor", "free"),
-    [(1, 2, 0, ()), (50, 10, 0.3, ()), (50, 60, 2, ()), compiled(300, 300, 0.1, (0, 1, 2)), compiled(400, 50, 0.1, ())],
+    [
+        (1, 2, 0, ()),
+        (50, 10, 0.3, ()),
+        (50, 60, 2, ()),
+        (120, 3, 0.1, ()),
+        compiled(300, 300, 0.1, (0, 1, 2)),
+        compiled(400, 50, 0.1, ()),
+    ],
 )
 @pytest.mark.parametrize("at_once", [32, 1024])
 def test_suppress_takes_boxes_greedily(boxes, count, floor, free, at_once, monkeypatch):

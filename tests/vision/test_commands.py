@@ -10,6 +10,7 @@ from PIL import Image
 
 import stoker
 from stoker.vision.agreement import agreement
+from tests.serve.harness import serving
 from tests.support.c_runtime import SOURCES, compiled
 from tests.support.command import command
 from tests.support.detectors import scene, spotter
@@ -164,6 +165,13 @@ def test_the_dlas_emulation_takes_frames_too():
     engine = build("model.onnx", frames="nv12", detect=True, precision="int8", dla="jetson-orin", calibration="photos")
     assert engine.labels == ("red", "blue")
     assert stoker.verify("model.onnx", engine, inputs="photos").detections.found == 8
+
+
+def test_the_server_takes_frames_of_several_sizes():
+    with serving({"spotter": stoker.load("model.engine")}) as server:
+        for scale in (1, 3):
+            found = server.infer("http", "spotter", {"frame": scene(scale=scale)[None, ..., ::-1].copy()})
+            assert found["boxes"][0, 0].tolist() == [side * scale for side in (32, 16, 48, 32)]
 
 
 def test_a_bundle_and_the_c_example_find_the_boxes(tmp_path):

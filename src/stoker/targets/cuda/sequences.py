@@ -33,6 +33,7 @@ _COMPARING_BLOCK = 4, 256
 _GATHERED_AT_ONCE = 2048
 _MOST_SETTLED_AT_ONCE = 1024
 """A block holds a bit for each pair of so many boxes in its registers."""
+_SETTLED_TILE = 64
 _BYTES_OF_BITS = 8 << 20
 
 
@@ -142,13 +143,33 @@ def _suppress(setting: _Setting) -> list[Launch]:
     constants = {"SHARES": shares, "ROWS": together, "FEW": few, "TILE": tile, "WIDTH": min(width, few)}
     compare = call.launch(*memory, f"{group} * {together}", share, rows, classes, length, warps=4, **constants)
 
-    call = _Call(setting, "nms", "suppress", (rows,))
-    (row,) = call.index
-    own_boxes = call.row_of(boxes, f"{row} // {call.writer.parameters.size(classes)}", 4 * length)
-    lengths = (positions, length), (counts, 1), (order, length), (beaten, few * few // 32), (region.result, most)
-    own = [call.row_of(each, row, count) for each, count in lengths]
-    settle = call.launch(own_boxes, overlap, *own, most, warps=8, FEWEST=min(few, 256), FEW=few, TILE=64)
-    return [gather, compare, settle]
+    def in_rows(
+        function: str, shares: Shape, more: Sequence[tuple[Buffer | Placement | None, Size]]
+    ) -> tuple[_Call, list[Placement | str | None]]:
+        """A call with blocks for each row, and its first arguments: that row's part of each buffer."""
+        call = _Call(setting, "nms", function, (rows, *shares))
+        row = call.index[0]
+        own_boxes = call.row_of(boxes, f"{row} // {call.writer.parameters.size(classes)}", 4 * length)
+        parts = (positions, length), (counts, 1), (order, length), (beaten, few * few // 32), *more
+        return call, [
+            own_boxes,
+            overlap,
+            *(None if each is None else call.row_of(each, row, count) for each, count in parts),
+        ]
+
+    # Sieving costs two more launches, and many rows keep the GPU busy without it.
+    shares = setting.gpu.multiprocessors // usual_rows
+    sieves = shares > 1 and not sizes.at_most(length, few)
+    left, taken_counts = (Buffer(setting.index_dtype, shape) if sieves else None for shape in ((rows, length), (rows,)))
+    launches, results = [gather, compare], ((region.result, most), (left, length), (taken_counts, 1))
+    if sieves:
+        blocks = min(2 * shares, few // tile)
+        call, own = in_rows("compare_leaders", (blocks,), ())
+        launches.append(call.launch(*own, call.index[1], warps=8, SHARES=blocks, FEW=few, TILE=tile))
+        call, own = in_rows("sieve", (shares,), results)
+        launches.append(call.launch(*own, most, call.index[1], warps=8, SHARES=shares, FEW=few, TILE=_SETTLED_TILE))
+    call, own = in_rows("suppress", (), results)
+    return [*launches, call.launch(*own, most, warps=8, FEWEST=min(few, 256), FEW=few, TILE=_SETTLED_TILE)]
 
 
 def _scan(setting: _Setting) -> list[Launch]:

@@ -1,4 +1,8 @@
-"""Non-maximum suppression: gather the scores above the floor, compare them in pairs, and settle which boxes stay."""
+"""Non-maximum suppression: gather the scores above the floor, compare them in pairs, and settle which boxes stay.
+
+One block settles a row, and is quick only while it holds a bit for each pair. Of a more crowded row the best `FEW`, its
+leaders, are settled so. All blocks then sieve the rest with those that stay, and one goes through what is left.
+"""
 
 import triton
 import triton.language as tl
@@ -134,7 +138,9 @@ def _take(taken, count, most, position, stays):
 
 
 @triton.jit
-def _settle_by_bits(positions, candidates, order, beaten, taken, most, FEW: tl.constexpr, ROOM: tl.constexpr):
+def _settle_by_bits(
+    positions, candidates, order, beaten, taken, most, FEW: tl.constexpr, ROOM: tl.constexpr, BY_RANK: tl.constexpr
+):
     at, word = tl.arange(0, ROOM), tl.arange(0, ROOM // 32)[:, None]
     rivals = tl.load(beaten + word * FEW + at[None, :], (32 * word < candidates) & (at[None, :] < candidates), 0)
     ranked = tl.load(order + at, at < candidates, 0)
@@ -147,23 +153,93 @@ def _settle_by_bits(positions, candidates, order, beaten, taken, most, FEW: tl.c
         stays = (~_any((rivals & previous) != 0)).to(tl.int32)
         bits = tl.reshape(_packed(stays[None, :]), (ROOM // 32, 1))
         changes = tl.sum((bits != previous).to(tl.int32))
-    stays_by_rank = (tl.gather(stays, ranked.to(tl.int32), 0) != 0) & (at < candidates)
-    return _take(taken, tl.zeros_like(candidates), most, position, stays_by_rank)
+    if not BY_RANK:
+        stays = tl.gather(stays, ranked.to(tl.int32), 0)
+    return _take(taken, tl.zeros_like(candidates), most, position, (stays != 0) & (at < candidates))
 
 
 @triton.jit
-def _settle_by_tiles(boxes, limit, positions, candidates, order, taken, most, TILE: tl.constexpr):
+def _ranked_boxes(boxes, positions, order, rank, is_present):
+    return _load_boxes(boxes, tl.load(positions + tl.load(order + rank, is_present, 0), is_present, 0), is_present)
+
+
+@triton.jit
+def _escapes(boxes, limit, tile, is_free, taken, first, count, TILE: tl.constexpr):
+    """Which of the tile's free boxes overlap none that was taken, from the slot `first` on."""
+    lane = tl.arange(0, TILE)
+    for slot in range(first, count, TILE):
+        is_taken = slot + lane < count
+        earlier = _load_boxes(boxes, tl.load(taken + slot + lane, is_taken, 0), is_taken)
+        is_free &= ~_any(_overlaps(earlier, tile, limit) & is_taken[:, None])
+    return is_free
+
+
+@triton.jit
+def compare_leaders(
+    boxes,
+    overlap,
+    positions,
+    found_count,
+    order,
+    beaten,
+    share,
+    SHARES: tl.constexpr,
+    FEW: tl.constexpr,
+    TILE: tl.constexpr,
+):
+    """Give each leader, by its rank, a bit for every better one that overlaps it."""
+    if tl.load(found_count) > FEW:
+        other, word = tl.arange(0, FEW), tl.arange(0, FEW // 32)[None, :]
+        others = _ranked_boxes(boxes, positions, order, other, other < FEW)
+        for start in range(share * TILE, FEW, SHARES * TILE):
+            at = start + tl.arange(0, TILE)
+            own = _ranked_boxes(boxes, positions, order, at, at < FEW)
+            is_beaten = (other[None, :] < at[:, None]) & _overlaps(own, others, tl.load(overlap))
+            tl.store(beaten + word * FEW + at[:, None], _packed(is_beaten))
+
+
+@triton.jit
+def sieve(
+    boxes,
+    overlap,
+    positions,
+    found_count,
+    order,
+    beaten,
+    taken,
+    left,
+    taken_count,
+    most,
+    share,
+    SHARES: tl.constexpr,
+    FEW: tl.constexpr,
+    TILE: tl.constexpr,
+):
+    """Each block settles the leaders alike, which spares a launch. `left` is `order`, with -1 for the beaten."""
+    candidates, first = tl.load(found_count), FEW + share * TILE
+    if candidates > first:
+        count = _settle_by_bits(positions, tl.minimum(candidates, FEW), order, beaten, taken, most, FEW, FEW, True)
+        tl.store(taken_count, count)
+        tl.debug_barrier()
+        if count < most:
+            for start in range(first, candidates, SHARES * TILE):
+                rank = start + tl.arange(0, TILE)
+                tile = _ranked_boxes(boxes, positions, order, rank, rank < candidates)
+                is_free = _escapes(boxes, tl.load(overlap), tile, rank < candidates, taken, 0, count, TILE)
+                tl.store(left + rank, tl.load(order + rank, is_free, -1), rank < candidates)
+
+
+@triton.jit
+def _settle_by_tiles(boxes, limit, positions, candidates, order, taken, first, most, TILE: tl.constexpr):
+    """Fills `taken` from the slot `first` on. No candidate overlaps a box before that."""
     lane = tl.arange(0, TILE)
     start = tl.zeros_like(candidates)
-    count = tl.zeros_like(candidates)
+    count = first
     while (start < candidates) & (count < most):
         is_free = start + lane < candidates
         position = tl.load(positions + tl.load(order + start + lane, is_free, 0), is_free, 0)
         tile = _load_boxes(boxes, position, is_free)
-        for slot in range(0, count, TILE):
-            is_taken = slot + lane < count
-            earlier = _load_boxes(boxes, tl.load(taken + slot + lane, is_taken, 0), is_taken)
-            is_free &= ~_any(_overlaps(earlier, tile, limit) & is_taken[:, None])
+        is_free = _escapes(boxes, limit, tile, is_free, taken, first, count, TILE)
         beats = _overlaps(tile, tile, limit) & (lane[:, None] < lane[None, :])
         stays = is_free
         changes = tl.full((), 1, tl.int32)
@@ -186,6 +262,8 @@ def suppress(
     order,
     beaten,
     taken,
+    left,
+    taken_count,
     most,
     FEWEST: tl.constexpr,
     FEW: tl.constexpr,
@@ -194,11 +272,19 @@ def suppress(
     """A box stays if no better one that stays overlaps it. Each round settles at least one more, and few are needed."""
     candidates = tl.load(found_count)
     if candidates <= FEWEST:
-        count = _settle_by_bits(positions, candidates, order, beaten, taken, most, FEW, FEWEST)
+        count = _settle_by_bits(positions, candidates, order, beaten, taken, most, FEW, FEWEST, False)
     elif candidates <= FEW:
-        count = _settle_by_bits(positions, candidates, order, beaten, taken, most, FEW, FEW)
+        count = _settle_by_bits(positions, candidates, order, beaten, taken, most, FEW, FEW, False)
     else:
-        count = _settle_by_tiles(boxes, tl.load(overlap), positions, candidates, order, taken, most, TILE)
+        first, rest = tl.zeros_like(candidates), candidates
+        if left is not None:
+            first, rest = tl.load(taken_count), tl.zeros_like(candidates)
+            for start in range(FEW, tl.where(first < most, candidates, 0), FEW):
+                rank = start + tl.arange(0, FEW)
+                found = tl.load(left + rank, rank < candidates, -1)
+                rest = _take(order, rest, candidates, found, found >= 0)
+            tl.debug_barrier()
+        count = _settle_by_tiles(boxes, tl.load(overlap), positions, rest, order, taken, first, most, TILE)
     lane = tl.arange(0, FEWEST)
     for unused in range(count, most, FEWEST):
         tl.store(taken + unused + lane, -1, unused + lane < most)

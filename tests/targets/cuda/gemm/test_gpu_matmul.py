@@ -73,6 +73,14 @@ def test_batches_broadcast(left, right):
     Problem(lambda a: functions.matmul(a, weights(*right, 24, 9)), (*left, 5, 24)).check("")
 
 
+@pytest.mark.parametrize(("left", "right"), [((2, 2), (2, 2)), ((1, 3), (2, 1))])
+def test_tma_moves_the_tiles_of_a_batch(left, right):
+    def function(a, b):
+        return functions.matmul(functions.maximum(a, -1), shaping.swap_last_axes(functions.maximum(b, -1)))
+
+    Problem(function, (*left, 70, 64), (*right, 40, 64), multiprocessors=2).check("tma$", "ping-pong")
+
+
 def test_sizes_that_are_known_only_at_run_time():
     m, k, n = (Symbol(name, 0, 1 << 40) for name in "mkn")
     problem = Problem(functions.matmul, (m, k), (k, n), hints={m: 20, k: 70, n: 9})

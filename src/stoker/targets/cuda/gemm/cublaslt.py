@@ -14,6 +14,7 @@ from stoker.ir.trace import Trace
 from stoker.loops import scalars
 from stoker.loops.buffers import Buffer, Storage
 from stoker.loops.kernels import LIBRARY, Argument, Candidate, Guard, Launch
+from stoker.loops.nests import count_of
 from stoker.loops.scalars import Accumulator, Apply, Literal, Load, Scalar
 from stoker.runtime import abi, cublas
 from stoker.targets.cuda.gemm import tma
@@ -28,7 +29,9 @@ _GELU_ERROR = 1e-3
 
 def library_candidate(gemm: Gemm) -> Candidate | None:
     dtype, rows, column = gemm.arithmetic.left, gemm.m, gemm.n
-    if dtype not in _TYPES or gemm.gates > 1 or not gemm.b.is_packed or not tma.can_use_tma(gemm, boxed=False):
+    if dtype not in _TYPES or gemm.gates > 1 or not gemm.b.is_packed or count_of(gemm.batch) != 1:
+        return None
+    if not tma.can_use_tma(gemm, boxed=False):
         return None
     weights = tma.tensor_of(gemm.b.element, [[column], [gemm.b.k]])
     x = tma.tensor_of(gemm.a.element, [rows, [gemm.a.k]])

@@ -161,7 +161,8 @@ class Kernel:
         tile = self._tile
         if tile.tma:
             source = tma.b_descriptor(gemm, tile, part, scope.parameters)
-            return scope.block.value(f"tl.trans({source}.load({self._coords.b_corner(part, first)}))")
+            block = f"{source}.load({self._coords.b_corner(part, first)})"
+            return scope.block.value(f"tl.trans({block}.reshape({part.length}, {tile.k}))")
         if gemm.b.encoding:
             scope = self._coords.on_columns(scope, part, lanes_of_words)
             return decoded_block(scope, gemm.b, first, tile.k, part.length, tile.k * tile.split_k)
@@ -187,6 +188,7 @@ class Kernel:
             return
         target = tensor.descriptor(scope.parameters, (tile.m,), part.length)
         value = f"tl.broadcast_to({scope.scalar(gemm.stores[0].value)}, {tile.m}, {part.length})"
+        value += f".reshape({'1, ' * len(tensor.batch)}{tile.m}, {part.length})" * bool(tensor.batch)
         scope.block.line(f"{target}.store({self._coords.result_corner(part)}, {value})")
 
 

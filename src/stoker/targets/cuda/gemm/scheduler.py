@@ -14,6 +14,7 @@ from stoker.loops.scalars import Apply, Gate, Load, Reduction, extent_of
 from stoker.targets.cuda import blocks
 from stoker.targets.cuda.gemm.operands import Gemm, GemmOperand, Window
 from stoker.targets.cuda.gemm.tiles import Part, Tile
+from stoker.targets.cuda.gemm.tma import batch_axes
 from stoker.targets.cuda.operations import approximable_parts
 from stoker.targets.cuda.pointwise import looped
 from stoker.targets.cuda.scope import Scope
@@ -126,6 +127,7 @@ class TileCoordinates:
         batch, *rows, column, self.split = blocks.program_index(scope, counts, number)
         self.scope = blocks.flattened(scope, gemm.batch, batch, 1)[0]
         self.scope.approximable = approximable_parts(gemm.stores, [gemm.a.element])
+        self._batch = {axis: self.scope.size(axis.size) for axis in gemm.batch if tile.tma and extent_of(axis) != 1}
         steps = zip(rows, row_groups(gemm, tile), strict=True)
         self.corner = [scope.block.value(f"{at} * {step}") for at, (_, step) in steps]
         self.first_column = scope.block.value(f"{column} * {tile.n}")
@@ -177,7 +179,7 @@ class TileCoordinates:
     def a_corner(self, scope: Scope, first_k: str, subtile: int = 0) -> str:
         window = self.gemm.window
         if not (self.tile.box and window):
-            return f"[{self._subtile_corner(subtile)}, {first_k}]"
+            return f"[{self._in_batch(self.gemm.a.element)}{self._subtile_corner(subtile)}, {first_k}]"
         # A step beyond the last tap, which only a split takes, meets zeros in the other operand.
         term = sizes.new_axis(sizes.LARGEST)
         scope = along(scope, term, first_k, 1)
@@ -193,10 +195,15 @@ class TileCoordinates:
         return f"[{image}, {', '.join(moved)}, {scope.size(channel)}]"
 
     def b_corner(self, part: Part, first_k: str) -> str:
-        return f"[{self.first_column} + {part.gate * self.gemm.n_extent + part.start}, {first_k}]"
+        column = f"{self.first_column} + {part.gate * self.gemm.n_extent + part.start}"
+        return f"[{self._in_batch(self.gemm.b.element)}{column}, {first_k}]"
 
     def result_corner(self, part: Part, subtile: int = 0) -> str:
-        return f"[{self._subtile_corner(subtile)}, {self.first_column} + {part.start}]"
+        batch = self._in_batch(self.gemm.stores[0])
+        return f"[{batch}{self._subtile_corner(subtile)}, {self.first_column} + {part.start}]"
+
+    def _in_batch(self, access: object) -> str:
+        return "".join(f"{self._batch[axis]}, " for axis in batch_axes(self.gemm, access))
 
     def _subtile_corner(self, subtile: int) -> str:
         return f"{', '.join(self.corner)} + {subtile * self.tile.subtile[-1]}"

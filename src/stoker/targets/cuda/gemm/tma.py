@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from stoker.ir import sizes
 from stoker.ir.dtypes import BOOL, HALVES
@@ -34,6 +34,8 @@ class TmaTensor:
     offset: Size
     shape: Shape
     strides: Shape
+    batch: tuple[Symbol, ...] = ()
+    """The GEMM's batch axes that it starts with. A box is one deep along each."""
 
     def descriptor(
         self, parameters: Parameters, box: Sequence[int], width: int, rows: int = 0, *, rounds: bool = False
@@ -45,6 +47,7 @@ class TmaTensor:
         itemsize = self.buffer.dtype.itemsize
         line = min(width * itemsize, _WIDEST_SWIZZLE)
         swizzle = line if line > VECTOR_BYTES else 0
+        box = (*[1] * len(self.batch), *box)
         extents = (*box, line // itemsize)
         described = TensorMap(self.buffer, self.offset, self.shape, self.strides, extents, swizzle, rounds)
         return parameters.descriptor(described, [*[1] * (len(box) - 1), rows or math.prod(box), width])
@@ -98,18 +101,30 @@ def _in_phases(window: Window) -> TmaTensor | None:
     return _checked(source.buffer, source.offset, shape, strides) if is_aligned else None
 
 
+def batch_axes(gemm: Gemm, access: object) -> tuple[Symbol, ...]:
+    """Those that an access moves along. Where it broadcasts, TMA would need a stride of zero."""
+    moving = sizes.symbols_of([access.offset]) if isinstance(access, Load | Store) else frozenset()
+    return tuple(axis for axis in gemm.batch if axis in moving and scalars.extent_of(axis) != 1)
+
+
+def _batched(gemm: Gemm, access: object, groups: Groups) -> TmaTensor | None:
+    batch = batch_axes(gemm, access)
+    tensor = tensor_of(access, [*([axis] for axis in batch), *groups])
+    return tensor and replace(tensor, batch=batch)
+
+
 def _a_tensor(gemm: Gemm, *, boxed: bool) -> TmaTensor | None:
     if boxed:
         return windowed_tensor(gemm.window) if gemm.window else None
-    return tensor_of(gemm.a.element, [gemm.m, [gemm.a.k]])
+    return _batched(gemm, gemm.a.element, [gemm.m, [gemm.a.k]])
 
 
 def _b_tensor(gemm: Gemm, *, is_low: bool = False) -> TmaTensor | None:
-    return tensor_of(gemm.b.low if is_low else gemm.b.element, [[gemm.gate, gemm.n], [gemm.b.k]])
+    return _batched(gemm, gemm.b.low if is_low else gemm.b.element, [[gemm.gate, gemm.n], [gemm.b.k]])
 
 
 def can_use_tma(gemm: Gemm, *, boxed: bool) -> bool:
-    is_plain = count_of(gemm.batch) == 1 and isinstance(gemm.a.k_extent, int) and gemm.a.k_extent > 0
+    is_plain = (not boxed or count_of(gemm.batch) == 1) and isinstance(gemm.a.k_extent, int) and gemm.a.k_extent > 0
     # TMA is slow on rows that begin within one of the cache's sectors.
     is_plain = is_plain and gemm.a.k_extent * gemm.arithmetic.itemsize % _SECTOR_BYTES == 0
     is_direct = isinstance(gemm.a.element, Load) and gemm.arithmetic.on_tensor_cores
@@ -132,7 +147,8 @@ def b_descriptor(gemm: Gemm, tile: Tile, part: Part, parameters: Parameters, *, 
 
 def _over_results(gemm: Gemm, access: Load | Store, *, boxed: bool) -> TmaTensor | None:
     rows = [[axis] for axis in gemm.m] if boxed else [gemm.m]
-    return tensor_of(access, [*rows, [gemm.n]])
+    is_alike = batch_axes(gemm, access) == batch_axes(gemm, gemm.stores[0])
+    return _batched(gemm, access, [*rows, [gemm.n]]) if is_alike else None
 
 
 def result_tensor(gemm: Gemm, *, boxed: bool) -> TmaTensor | None:

@@ -144,6 +144,7 @@ def install():
         hopper.sync_warpgroup
     ) = _nothing
     hopper.move_a, hopper._computed_here = _move_a, lambda x: x
+    hopper.as_operand = lambda sums: sums
     hopper.reinterpret = _Shared.reinterpret
     hopper.gl = space(
         int64=tl.int64,

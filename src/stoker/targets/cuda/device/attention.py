@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from stoker.targets.cuda.device.math import multiply_add
+from stoker.targets.cuda.device.math import fast_exp2, multiply_add
 
 
 @triton.jit
@@ -20,8 +20,8 @@ def online_softmax(scores, row_max, row_sum, factor: tl.constexpr, whole_factor:
         # What the scaled shift loses by rounding stays in the exponent. Where that could overflow, the scores have no
         # digits left after the point, and a factor that loses nothing serves as well.
         row_factor = tl.where(tl.abs(shift) < 4194304.0 / factor, factor, whole_factor)
-        weights = tl.exp2(multiply_add(scores, row_factor[:, None], (shift * -row_factor)[:, None]))
+        weights = fast_exp2(multiply_add(scores, row_factor[:, None], (shift * -row_factor)[:, None]))
     else:
-        weights = tl.exp2((scores - shift[:, None]) * factor)
-    rescale = tl.exp2((row_max - shift) * factor)
+        weights = fast_exp2((scores - shift[:, None]) * factor)
+    rescale = fast_exp2((row_max - shift) * factor)
     return weights, rescale[:, None], new_max, row_sum * rescale + tl.sum(weights, 1)

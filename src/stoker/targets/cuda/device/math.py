@@ -56,6 +56,12 @@ def rounded_product(x, y):
 
 
 @triton.jit
+def fast_exp2(x):
+    """A result below 2**-126 is zero. Triton's own takes three more instructions to keep it."""
+    return tl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
+
+
+@triton.jit
 def fast_tanh(x):
     """One instruction from sm_75 on, with a relative error of 2**-11."""
     return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
@@ -88,7 +94,7 @@ def close_erf(x):
     power = multiply_add(power, size, tl.full((), -0.91850927, x.dtype))
     power = multiply_add(power, size, tl.full((), -1.627889, x.dtype))
     sign = x.to(tl.int32, bitcast=True) & -0x80000000
-    return ((1.0 - tl.exp2(power * size)).to(tl.int32, bitcast=True) | sign).to(x.dtype, bitcast=True)
+    return ((1.0 - fast_exp2(power * size)).to(tl.int32, bitcast=True) | sign).to(x.dtype, bitcast=True)
 
 
 _ROUNDED_PAIR = "{ .reg .b32 a, b; cvt.rni.s32.f32 a, $1; cvt.rni.s32.f32 b, $2; "

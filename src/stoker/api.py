@@ -324,6 +324,7 @@ def _collecting_seldom() -> Iterator[None]:
 
 def _compiled(model: Any, options: BuildOptions, also_read: Sequence[File], cached: CachedBuild) -> EngineFile:
     with options.stopwatch.stage("Loading the compiler"):
+        import stoker.onnx  # noqa: F401 (it has a quick way to import onnx-ir)
         from stoker.compiler.pipeline import compile_source
         from stoker.files.overwriting import check_outputs
         from stoker.files.tensors import files_of_samples

@@ -4,6 +4,7 @@ import dataclasses
 import errno
 import logging
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -27,6 +28,7 @@ from stoker.targets.cpu.target import CpuTarget
 from tests.support.onnx_models import assert_same, floats, parse, reference
 
 FEED = {"x": floats(2, 4, 6, 6)}
+READS = r"(?<!np)\.array\b(?! is (not )?None)"
 SCALE = '<domain: "mine", opset_import: ["": 18]> Twice (x) => (y) {{ y = {}(x, x) }}'
 
 
@@ -76,6 +78,14 @@ def test_a_second_process_imports_no_compiler(tmp_path):
     assert [len(output.split()) for output in runs] == [2, 0]
     assert len(list(tmp_path.glob("c/engines/*.engine"))) == 1
     assert {path.stat().st_mode & 0o077 for path in tmp_path.glob("c/*/**/*")} == {0}
+
+
+def test_sympy_is_imported_only_when_onnx_ir_needs_it():
+    script = (
+        "import sys, stoker.onnx, onnx_ir; assert 'sympy' not in sys.modules;"
+        "print((onnx_ir.SymbolicDim('2 * n') + 1).evaluate({'n': 3}), type(sys.modules['sympy']).__name__)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script]).split() == [b"7", b"module"]
 
 
 def test_a_hit_is_the_same_engine_with_the_same_warnings(monkeypatch, caplog, tmp_path):
@@ -290,5 +300,5 @@ def test_a_tactics_premise_is_checked_for_new_weights():
 def test_only_premises_look_at_weights():
     """A tactic that reads `Operand.array` must put its conclusion among its target's `premises`, and be listed here."""
     targets = Path(stoker.__file__).parent / "targets"
-    reading = {str(at.relative_to(targets)) for at in targets.rglob("*.py") if ".array is" in at.read_text()}
-    assert reading == {"cpu/gemm/packing.py", "cpu/templates.py", "cuda/gemm/operands.py", "cuda/target.py"}
+    reading = {str(at.relative_to(targets)) for at in targets.rglob("*.py") if re.search(READS, at.read_text())}
+    assert reading == {"cpu/gemm/packing.py", "cuda/gemm/operands.py", "cuda/target.py"}

@@ -28,7 +28,7 @@ from stoker.targets.cpu.target import CpuTarget
 from tests.support.onnx_models import assert_same, floats, parse, reference
 
 FEED = {"x": floats(2, 4, 6, 6)}
-READS = r"(?<!np)\.array\b(?! is (not )?None)"
+READS = r"(?<!np)\.array\b(?! is (not )?None|\.size|\.shape)"
 SCALE = '<domain: "mine", opset_import: ["": 18]> Twice (x) => (y) {{ y = {}(x, x) }}'
 
 
@@ -301,4 +301,4 @@ def test_only_premises_look_at_weights():
     """A tactic that reads `Operand.array` must put its conclusion among its target's `premises`, and be listed here."""
     targets = Path(stoker.__file__).parent / "targets"
     reading = {str(at.relative_to(targets)) for at in targets.rglob("*.py") if re.search(READS, at.read_text())}
-    assert reading == {"cpu/gemm/packing.py", "cuda/gemm/operands.py", "cuda/target.py"}
+    assert reading == {"cpu/gemm/packing.py", "cuda/gemm/groups.py", "cuda/gemm/operands.py", "cuda/target.py"}

@@ -26,7 +26,8 @@ class Step(torch.nn.Module):
         cache = transformers.DynamicCache()
         for layer, (keys, values) in enumerate(zip(past[::2], past[1::2], strict=True)):
             cache.update(keys, values, layer)
-        logits = self.model(ids, mask, positions, past_key_values=cache, use_cache=True).logits
+        given = {"attention_mask": mask, "position_ids": positions, "past_key_values": cache}
+        logits = self.model(ids, **given, use_cache=True).logits
         return logits, *(x for layer in cache.layers for x in (layer.keys, layer.values))
 
 
@@ -59,7 +60,9 @@ def main():
     parser.add_argument("folders", nargs="*")
     parser.add_argument("--export", type=Path)
     parser.add_argument("--device", default="auto")
+    parser.add_argument("--optimization-level", type=int, default=3)
     arguments = parser.parse_args()
+    options = {"device": arguments.device, "optimization_level": arguments.optimization_level}
     tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
     model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32).eval()
     if arguments.export:
@@ -69,7 +72,7 @@ def main():
     greedy = model.generate(torch.tensor([ids]), max_new_tokens=TOKENS, do_sample=False, repetition_penalty=1.0)
     expected, agree = greedy[0, len(ids) :].tolist(), True
     for folder in filter(None, [*arguments.folders, arguments.export]):
-        list(generation := stoker.generate(folder, PROMPT, max_tokens=TOKENS, device=arguments.device))
+        list(generation := stoker.generate(folder, PROMPT, max_tokens=TOKENS, **options))
         same = sum(ours == theirs for ours, theirs in zip(generation.tokens, expected, strict=False))
         print(f"{folder}: {same} of {len(expected)} tokens are PyTorch's")
         agree &= (generation.prompt_tokens, generation.tokens) == (ids, expected)

@@ -36,6 +36,15 @@ def test_newer_operators_are_written_in_opset_11(body, tmp_path):
     assert [entry.version for entry in exported.opset_import] == [11]
 
 
+@pytest.mark.parametrize(
+    ("opset", "body", "scale"),
+    [(10, 'Resize<mode="linear">', 2.0), (9, 'Upsample<mode="nearest">', 2.5), (10, 'Resize<mode="nearest">', 0.4)],
+)
+def test_an_old_resize_keeps_its_meaning(opset, body, scale, tmp_path):
+    model = model_of((1, 2, 5, 5), f"y = {body}(x, scales)", opset=opset, scales=[1, 1, scale, scale])
+    assert_export_matches(model, stoker.dla.plan(model, **XAVIER), tmp_path)
+
+
 def test_an_operator_that_the_opset_lacks_is_named_and_nothing_is_written(tmp_path):
     plan = stoker.dla.plan(model_of((4, 4), "y = Trilu(x)"), **JETPACK_4)
     with pytest.raises(UnsupportedError, match=r"'y' \(Trilu\) cannot be written in opset 11"):

@@ -92,7 +92,8 @@ def test_ten_thousand_frames_are_right_though_the_dla_fails_now_and_then(plan, m
 
 
 @pytest.mark.parametrize(("release", "core"), [("7.1.3", 0), ("7.1.3", 1), ("10.3.0", 1)])
-def test_each_release_runs_it_on_the_chosen_core(plan, monkeypatch, release, core):
+def test_each_release_runs_it_on_the_chosen_core(plan, monkeypatch, tmp_path, release, core):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     board = StandIn(monkeypatch, release=release)
     engine = stoker.load(plan, dla_core=core)
     assert_right(engine, range(2))
@@ -101,13 +102,13 @@ def test_each_release_runs_it_on_the_chosen_core(plan, monkeypatch, release, cor
 
 
 def test_a_subgraph_is_built_once_unless_what_was_kept_is_damaged(plan, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     board = StandIn(monkeypatch)
     stoker.load(plan)
     board.models.clear()
     stoker.load(plan)
     assert not board.models
-    kept = sorted((stoker.folders.cache_folder() / "dla").iterdir(), key=lambda path: path.stat().st_mtime)
-    for path in kept:
+    for path in (tmp_path / "stoker/dla").iterdir():
         path.write_bytes(path.read_bytes()[:-9])
     engine = stoker.load(plan)
     assert_right(engine, range(1))

@@ -111,11 +111,29 @@ def _modernised(model: ir.Model) -> ir.Model:
     if model.opset_imports[""] >= OLDEST_OPSET:
         return model
     try:
-        return ir.from_proto(onnx.version_converter.convert_version(ir.to_proto(model), OLDEST_OPSET))
+        model = ir.from_proto(onnx.version_converter.convert_version(ir.to_proto(model), OLDEST_OPSET))
     except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
         raise UnsupportedError(
             f"export the model with opset {OLDEST_OPSET} or later; converting it: {error}"
         ) from error
+    for node in ir.traversal.RecursiveGraphIterator(model.graph):
+        if (node.domain, node.op_type) == ("", "Resize"):
+            _keep_old_resize(node)
+    return model
+
+
+def _keep_old_resize(node: ir.Node) -> None:
+    """ONNX's converter leaves a Resize with opset 11's defaults, which sample elsewhere than the older ones did."""
+    given = node.inputs[2] and ir.convenience.get_const_tensor(node.inputs[2])
+    scales = [] if given is None else given.numpy().tolist()
+    # The nearest pixel was the one before when enlarging, and the one after when shrinking.
+    rounds_up = any(0 < scale < 1 and 1 / scale % 1 for scale in scales)
+    if rounds_up and max(scales) > 1 and node.attributes.get_string("mode", "nearest") == "nearest":
+        raise UnsupportedError(
+            f"export the model with opset {OLDEST_OPSET} or later: '{node.name}' both shrinks and enlarges."
+        )
+    node.attributes.add(ir.AttrString("coordinate_transformation_mode", "asymmetric"))
+    node.attributes.add(ir.AttrString("nearest_mode", "ceil" if rounds_up else "floor"))
 
 
 def _check_shapes(inputs: Sequence[ir.Value], shapes: Mapping[str, Sequence[int]]) -> None:

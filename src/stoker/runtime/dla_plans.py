@@ -19,6 +19,7 @@ _FORMAT = b"stoker-dla-plan 1\n"
 _WORKSPACE_BYTES = 1 << 28
 _ERRORS_QUOTED = 2
 _log = logging.getLogger("stoker")
+_relayed = logging.getLogger("tensorrt")  # Not Stoker's own, which `stoker.tensorrt` would pass on to this one again.
 
 
 class DlaError(Exception):
@@ -35,7 +36,7 @@ class TensorRt:
         grave = module.ILogger.Severity.INTERNAL_ERROR, module.ILogger.Severity.ERROR
 
         def log(_: object, severity: Any, message: str) -> None:
-            _log.debug("TensorRT: %s", message)
+            _relayed.debug("%s", message)
             if severity in grave:
                 self.error_count += 1
                 self._latest.append(message)

@@ -153,7 +153,7 @@ class Session:
     def _shared_address(self, number: int, tensor: Tensor) -> int:
         if self._shared is None or not self._on_gpu[number] or not isinstance(tensor, np.ndarray):
             return 0
-        return self._shared.address(tensor)
+        return self._shared.address(tensor, number < len(self._inputs))
 
     def _take_input(self, number: int, value: Any, held: List[object]) -> Tensor:
         tensor = self._inputs[number]

@@ -38,9 +38,9 @@ class SharedMemory:
         self._gpu = gpu
         self._sees_all = bool(gpu.attribute(_PAGEABLE_MEMORY_ACCESS))
 
-    def address(self, array: np.ndarray) -> int:
-        """0 for pageable memory, which before Thor the GPU cannot reach."""
-        if not array.size or self._sees_all:
+    def address(self, array: np.ndarray, is_input: bool) -> int:
+        """0 for pageable memory, which before Thor the GPU cannot reach, and in a new output has no pages yet."""
+        if not array.size or (self._sees_all and is_input):
             return address_of(array) if array.size else 0
         mapped = c_int64()
         failed = self._gpu.driver.attempt("cuMemHostGetDevicePointer_v2", byref(mapped), address_of(array), 0)

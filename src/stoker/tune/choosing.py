@@ -260,8 +260,9 @@ class Chooser:
             self._drop_those_that_do_not_compile(tasks)
         else:
             ahead.start([launch.kernel for candidate in later for launch in candidate.launches()])
-        if self.can_time is False:
+        if self.can_time is False or self.tuning.level == 0:
             self._revise_estimates(tasks)
+        if self.can_time is False:
             self._keep_runners_up([task for task in tasks if task.hints is self.program.hints])
         for task in self.tuning.progress.track(phase, [task for task in tasks if task.is_timed]):
             self._drop_those_that_do_not_compile([task])

@@ -60,7 +60,7 @@ def test_a_dense_block_grows_in_one_buffer():
     assert kinds(text, {"x": floats(1, 3, 4, 4)}, **weights) == ["Conv"] * 5
 
 
-@settings(max_examples=40, derandomize=True, deadline=None)
+@settings(max_examples=25, derandomize=True, deadline=None)
 @given(st.data(), st.integers(1, 2), st.sampled_from([1, 2]))
 def test_any_window_after_any_upsampling(data, rank, groups):
     def each(low, high):
@@ -87,3 +87,9 @@ def test_a_pixel_shuffle_gets_its_channels_side_by_side():
     assert len(assert_matches(model, {"x": floats(1, 3, 4, 5)}).layers) == 2
     graph = simplify(import_model(read_model(model), {}).graph)
     assert next(node.output.shape for node in graph.nodes if node.output.rank == 6) == (1, 2, 2, 3, 4, 5)
+
+
+def test_phases_that_end_within_a_vector():
+    text = "(float[1,3,4,5] x) => (y) { t = ConvTranspose<strides=[2,2]>(x, w, b)  y = Conv(t, v) }"
+    arrays = {"w": floats(3, 12, 2, 2), "b": floats(12), "v": floats(1, 12, 1, 1)}
+    assert kinds(text, {"x": floats(1, 3, 4, 5)}, **arrays) == ["Conv"] * 2

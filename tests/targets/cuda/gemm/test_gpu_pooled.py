@@ -19,7 +19,6 @@ def test_a_maximum_over_any_number_of_points():
     problem.check("pooled.*split", count=2, at=[{points: 3}])
 
 
-@pytest.mark.compiles
 def test_a_mean_over_short_runs():
     def function(x):
         return functions.mean(functions.maximum(functions.matmul(x, weights(16, 40)) + 1, 0), [1])

@@ -8,6 +8,7 @@ Engines are calibrated on 40 samples and judged on others, against onnxruntime i
   int8    on the CPU: against onnxruntime in FP32, and OpenVINO on the model that onnxruntime's quantiser makes
   auto    on the CPU: what it chooses for MiniLM, against Stoker in FP32
   faults  whether `verify` names the layer of ResNet-50 in which a fault was planted
+  fp8     its accuracy alone, on the CPU, which rounds where a GPU does
   gpu     at batch 32: INT8 and FP8 against Stoker in FP16
 """
 
@@ -29,7 +30,7 @@ from benchmarks.cpu import MODELS, feed_for, heading, row
 from benchmarks.cpu_contenders import Contender
 from benchmarks.precision_samples import crops, sentences
 
-PARTS = ("int8", "auto", "faults", "gpu")
+PARTS = ("int8", "auto", "faults", "gpu", "fp8")
 CALIBRATION_SAMPLES, GPU_BATCH, FAULT_TRIALS = 40, 32, 20
 
 
@@ -111,6 +112,14 @@ def int8(options, folder):
         print(row(name, *(f"{ms:.3g}" for ms in times), *errors), flush=True)
 
 
+def fp8(options, _):
+    for name in options.only:
+        source, unseen = options.models / f"{name}.onnx", samples_for(name, options.samples, 1)
+        samples = samples_for(name, CALIBRATION_SAMPLES, 0)
+        engine = stoker.build(source, device="cpu", precision="fp8", calibration=samples, optimization_level=0)
+        print(row(name, accuracy(outputs_of(engine, unseen), float32_outputs(source, unseen))), flush=True)
+
+
 def openvino_outputs(path, samples):
     sys.modules["openvino_telemetry"] = None  # OpenVINO then reports to nobody.
     import openvino
@@ -166,7 +175,7 @@ def gpu(options, _):
         shapes = {key: ((1,) * 2 if x.ndim == 2 else (1, *x.shape[1:]), x.shape, x.shape) for key, x in feed.items()}
         unseen = samples_for(name, GPU_BATCH, 1)
         expected = float32_outputs(source, unseen)
-        for precision in ("fp16", "int8", *(["fp8"] if name in ("bert", "vit", "minilm") else [])):
+        for precision in ("fp16", "int8", "fp8"):
             calibration = None if precision == "fp16" else samples_for(name, CALIBRATION_SAMPLES, 0)
             engine = stoker.build(source, device="cuda", precision=precision, shapes=shapes, calibration=calibration)
             times[precision] = seconds_on_gpu(engine, feed)
@@ -207,7 +216,7 @@ def main():
     options = parser.parse_args()
     onnxruntime.disable_telemetry_events()
     with tempfile.TemporaryDirectory() as folder:
-        for part in (int8, auto, faults, gpu):
+        for part in (int8, auto, faults, gpu, fp8):
             if part.__name__ in options.parts:
                 part(options, Path(folder))
 

@@ -46,7 +46,7 @@ def fuse_horizontally(steps: Sequence[Step], hints: Mapping[Symbol, int], room: 
 
 def _in_waves(stretch: Sequence[Step]) -> Sequence[Step]:
     """First the checks and the copies that a run in place skips. Then each region as early as its operands allow."""
-    first: list[Step] = []
+    ordered: list[Step] = []
     waves: dict[NestRegion, int] = {}
     for before, step in zip([Barrier(), *stretch], stretch, strict=False):
         if isinstance(before, Reuse) and any(before.target in region.writes for region in waves):
@@ -54,7 +54,7 @@ def _in_waves(stretch: Sequence[Step]) -> Sequence[Step]:
         if isinstance(step, NestRegion) and not isinstance(before, Reuse):
             waves[step] = 0
         elif not isinstance(step, Barrier):
-            first.append(step)
+            ordered.append(step)
     barrier = [Barrier()] if any(isinstance(step, Barrier) for step in stretch) else []
     aliases = {step.source: step.target for step in stretch if isinstance(step, Reuse)}
 
@@ -73,5 +73,6 @@ def _in_waves(stretch: Sequence[Step]) -> Sequence[Step]:
         members[waves[region]].append(region)
     if len(members) == len(waves):
         return stretch
-    merged = (SideBySide(group) if len(group) > 1 else group[0] for group in members.values())
-    return [*first, *(step for region in merged for step in (*barrier, region))]
+    for group in members.values():
+        ordered += [*barrier, SideBySide(group) if len(group) > 1 else group[0]]
+    return ordered

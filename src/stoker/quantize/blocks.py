@@ -21,7 +21,10 @@ _SMALLEST_SCALE, _LARGEST_SCALE = float(np.finfo(FLOAT16).smallest_normal) / 8, 
 
 @dataclass(frozen=True)
 class BlockFormat:
-    """A block's scale takes its largest weight to one of the `peaks`, whichever errs least."""
+    """A block's scale takes its largest weight to the first of the `peaks`, or with samples to whichever errs least.
+
+    Least squares over the weights alone shrink the outliers, and gave SmolLM2 a higher perplexity.
+    """
 
     dtype: DType
     block: int
@@ -45,11 +48,11 @@ def _scales(blocks: Array, form: BlockFormat, importance: Array | None = None) -
     """One for each run along the last axis. FP16 holds them, unless they are near an end of its range."""
     peak = np.take_along_axis(blocks, np.abs(blocks).argmax(-1)[..., None], -1)
     best = peak / FLOAT32.type(form.peaks[0])
-    if len(form.peaks) > 1:
+    if importance is not None and len(form.peaks) > 1:
         unit, gain = blocks / np.where(peak == 0, 1, peak), np.zeros_like(peak)
         for target in form.peaks:
             codes = np.clip(np.rint(unit * FLOAT32.type(target)), form.low, form.high)
-            weighted = codes if importance is None else codes * importance
+            weighted = codes * importance
             along, squares = (np.einsum("...k,...k", weighted, x)[..., None] for x in (unit, codes))
             fitted = along / np.where(squares == 0, 1, squares)  # The least squares for these codes.
             best, gain = np.where(fitted * along > gain, fitted * peak, best), np.maximum(gain, fitted * along)

@@ -124,7 +124,7 @@ def _modernised(model: ir.Model) -> ir.Model:
 
 def _keep_old_resize(node: ir.Node) -> None:
     """ONNX's converter leaves a Resize with opset 11's defaults, which sample elsewhere than the older ones did."""
-    given = node.inputs[2] and ir.convenience.get_const_tensor(node.inputs[2])
+    given = None if node.inputs[2] is None else ir.convenience.get_const_tensor(node.inputs[2])
     scales = [] if given is None else given.numpy().tolist()
     # The nearest pixel was the one before when enlarging, and the one after when shrinking.
     rounds_up = any(0 < scale < 1 and 1 / scale % 1 for scale in scales)

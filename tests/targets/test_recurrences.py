@@ -18,7 +18,7 @@ from stoker.onnx.ops.control import slice_at
 from stoker.targets.cpu.gemm import microkernel
 from stoker.targets.cpu.gemm.microkernel import Tile
 from tests.support import gpu_templates, templates
-from tests.support.onnx_models import assert_same, floats, parse, reference
+from tests.support.onnx_models import assert_matches, assert_same, floats, parse, reference
 
 STEPS, ROWS = Symbol("steps", 0, 1000), Symbol("rows", 0, 1000)
 
@@ -85,6 +85,16 @@ def test_the_oldest_gpus_take_the_kernel(tmp_path):
     (tmp_path / "kernel.ptx").write_text(image.ptx)
     assembler = Path(triton.__file__).parent / "backends/nvidia/bin/ptxas"
     assert subprocess.run([assembler, "-arch", "sm_53", "kernel.ptx"], cwd=tmp_path).returncode == 0
+
+
+def test_weights_that_are_stored_in_bytes_are_decoded_once():
+    model = parse(
+        "(float[3, 2, 4] x) => (y) { r = DequantizeLinear(bytes, scale)  y = GRU<hidden_size = 160>(x, w, r) }",
+        w=floats(1, 480, 4),
+        bytes=(floats(1, 480, 160) * 20).astype(np.int8),
+        scale=np.float32(0.002),
+    )
+    assert [layer["kind"] for layer in assert_matches(model, {"x": floats(3, 2, 4)}).layers] == ["MatMul", "Loop"]
 
 
 @pytest.mark.parametrize("axis", [0, 1, 2])

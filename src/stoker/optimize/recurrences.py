@@ -6,8 +6,8 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from stoker.ir import encoded, sizes
 from stoker.ir import primitives as p
-from stoker.ir import sizes
 from stoker.ir.dtypes import FLOAT32, HALVES
 from stoker.ir.graph import Node, Value
 from stoker.ir.sizes import Shape, Symbol
@@ -58,9 +58,10 @@ def recurrent_region(
 def _state_shape(product: Node, widths: Widths) -> Shape | None:
     """The groups, rows and columns that a MatMul takes, if it could be a phase."""
     x, weights = product.inputs
-    if weights.array is None or not weights.array.size or widths.multiplied(product, x) not in (FLOAT32, *HALVES):
+    shape = sizes.static(weights.shape) if weights.array is not None or encoded.is_decoded(weights) else None
+    if shape is None or 0 in shape or widths.multiplied(product, x) not in (FLOAT32, *HALVES):
         return None
-    *lead, width, columns = weights.array.shape
+    *lead, width, columns = shape
     groups = sizes.product(lead)
     if columns % width or columns > _MAX_GATES * width or (groups != 1 and x.shape[:-2] != tuple(lead)):
         return None

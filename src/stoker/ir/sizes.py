@@ -81,7 +81,7 @@ def product(sizes: Iterable[Size]) -> Size:
     factors = list(sizes)
     counts = [len(factor.terms) for factor in factors if isinstance(factor, Expr)]
     if not counts:
-        return math.prod(factors)  # type: ignore[arg-type]
+        return math.prod(factors)
     if (count := math.prod(counts)) > MOST_TERMS:
         factors = list(map(_group if count > _MOST_PRODUCT_TERMS else grouped, factors))
     return functools.reduce(operator.mul, factors, 1)
@@ -396,9 +396,9 @@ def evaluate(size: Size, values: Mapping[Symbol, int]) -> int:
         result = substitute(size, values)
         assert isinstance(result, int), f"no value for {result}"
         return result
-    if all(isinstance(atom, Symbol) for atom in size.atoms):
-        return sum([factor * math.prod(map(values.__getitem__, atoms)) for atoms, factor in size.terms])  # type: ignore[arg-type]
-    known: dict[Atom, int] = {}
+    known: dict[Atom, int] = {atom: values[atom] for atom in size.atoms if isinstance(atom, Symbol)}
+    if len(known) == len(size.atoms):
+        return sum(factor * math.prod(map(known.__getitem__, atoms)) for atoms, factor in size.terms)
     keys: dict[Atom, tuple[int, ...]] = {}
 
     def is_unknown(atom: Atom) -> bool:

@@ -96,7 +96,10 @@ def _sort(setting: _Setting) -> list[Launch]:
     call = _Call(setting, "sorting", "sort_runs", (rows, runs, sizes.ceil_div(sizes.minimum(length, run), tile)))
     targets = (None, region.result) if is_single else (keys, positions)
     arguments = (values, *targets, *call.index, length, runs, kept)
-    launches = [call.launch(*arguments, warps=1, RUN=run, DESCENDING=region.anchor.descending, TILE=tile, WIDTH=width)]
+    warps = 1 if setting.gpu.sm >= 90 else 4  # Before Hopper, ptxas spills where one warp holds the whole block.
+    launches = [
+        call.launch(*arguments, warps=warps, RUN=run, DESCENDING=region.anchor.descending, TILE=tile, WIDTH=width)
+    ]
     is_sorted = is_single
     while not is_sorted:
         _, runs, kept = keys.shape

@@ -77,6 +77,12 @@ def test_convolutions_multiply_fp8_too(build, device, tmp_path):
     assert error_of(stoker.load(engine.serialize(), device="cpu", trusted=False), model, feed) < 0.1
 
 
+def test_fp8_filters_are_decoded_before_winograd_transforms_them():
+    model = parse("(float[1,64,56,56] x) => (y) { y = Conv<pads=[1,1,1,1]>(x, w) }", w=floats(64, 64, 3, 3))
+    engine = build_for_cpu(model, precision="fp8", dynamic_ranges={"x": 4}, optimization_level=0)
+    assert error_of(engine, model, {"x": floats(1, 64, 56, 56)}) < 0.1
+
+
 def test_a_gpu_rounds_to_fp8_in_one_instruction_as_onnx_does(cuda):
     text = "(float[N] x) => (y) { q = QuantizeLinear(x, one, zero)  y = DequantizeLinear(q, one, zero) }"
     model = parse(text, 19, one=np.float32(1), zero=np.zeros((), ml_dtypes.float8_e4m3fn))

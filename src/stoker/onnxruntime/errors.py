@@ -29,9 +29,13 @@ OF_A_RUN = InvalidArgument, Fail, RuntimeException
 """onnxruntime raises any of these for sizes or values that a node cannot take, as each kernel's author chose."""
 
 
-@functools.cache
 def error_class(*kinds: Any) -> type[Exception]:
     """One that is all of these, and a `StokerError`."""
+    return _class_of(kinds)
+
+
+@functools.cache
+def _class_of(kinds: tuple[Any, ...]) -> type[Exception]:
     return type(kinds[0].__name__, (*kinds, StokerError), {"__reduce__": lambda self: (_error, (kinds, *self.args))})
 
 

@@ -54,7 +54,8 @@ class InferenceSession:
             if options._libraries or options.enable_profiling:
                 raise UnsupportedError("a library of custom operators and onnxruntime's profiler need onnxruntime.")
             threads = min(options.intra_op_num_threads, os.cpu_count() or 1)
-            self._build_options = build_options(asked, self._providers) | {"threads": threads if threads > 0 else None}
+            self._build_options = build_options(asked, self._providers)
+            self._build_options["threads"] = threads if threads > 0 else None
             self._engine = self._engine_for(frozenset())
         except StokerError as error:
             if not (REAL and isinstance(error, ModelError)):
@@ -80,7 +81,7 @@ class InferenceSession:
         return self._engines[overridden]
 
     def _real_session(self, asked: Providers) -> Any:
-        providers = [item for item in asked.items() if item[0] in REAL.get_available_providers()]
+        providers: list[Any] = [item for item in asked.items() if item[0] in REAL.get_available_providers()]
         source = self._model_path or self._model_bytes
         return REAL.InferenceSession(source, real_options(self._options), providers or [CPU])
 

@@ -40,7 +40,7 @@ class Memory:
 
     def __init__(self, *, at_load: bool = False) -> None:
         self.placements: dict[Value, Placement] = {}
-        self._at_load = at_load
+        self.at_load = at_load
         self._weights: dict[Hashable, Buffer] = {}
 
     def locate(self, value: Value) -> Placement | None:
@@ -53,7 +53,7 @@ class Memory:
         space = indexing.Space.over(value.shape)
         source, index = value, space.index
         while (placement := self.locate(source)) is None:
-            if not self._at_load and encoded.is_decoded(source):
+            if not self.at_load and encoded.is_decoded(source):
                 return strided(whole(self.weight(source, source.dtype)), index, value.shape, space)
             if source.node is None or not indexing.is_view(source):
                 return None
@@ -68,7 +68,7 @@ class Memory:
 
     def weight(self, constant: Value, dtype: DType) -> Buffer:
         """A constant, or what is decoded from constants, row-major."""
-        if self._at_load:
+        if self.at_load:
             return self._weights.setdefault(constant, in_file(constant))
         return self.packed(constant, lambda x: functions.cast(x, dtype))
 

@@ -225,7 +225,7 @@ class _Scheduler:
     def _operand(self, anchor: Node, number: int) -> Operand:
         value, primitive = anchor.inputs[number], anchor.primitive
         dtype = self.widths.multiplied(anchor, value)
-        if value.array is not None or encoded.is_decoded(value):
+        if value.array is not None or (encoded.is_decoded(value) and not self.memory.at_load):
             stays_encoded = isinstance(primitive, p.MatMul) and number == 1
             return regions.operand(value, dtype, None, self.memory, stays_encoded=stays_encoded)
         placement = self.memory.locate_view(value)

@@ -130,7 +130,7 @@ class _Stepper(Session):
         self._ranks_vary = any(name.endswith(RANK_SUFFIX) for name in self._numbers)
         self._growing = {name for name, _ in described["resident"]}
         self._token = self._numbers[NEXT_TOKEN] if described["has_next_token"] else None
-        self._mailbox = self._gpu and Mailbox(self._gpu, self._staging, self._stream, len(self.others))
+        self._mailbox = Mailbox(self._gpu, self._staging, self._stream, len(self.others)) if self._gpu else None
         self._request: Tuple[object, Dict[int, str]] = (None, {})
         self._unwanted: Dict[int, Tensor] = {}
         self._given: Dict[str, int] = {}

@@ -60,7 +60,7 @@ def _obstacle(graph: torch.fx.GraphModule) -> str | None:
     return None
 
 
-class _Bound(torch.nn.Module):
+class _Bound(torch.nn.Module):  # type: ignore[misc]
     """The graph as a function of its varying tensors alone."""
 
     def __init__(self, graph: Any, fixed: Mapping[int, Any], places: Sequence[int], sizes: Mapping[int, Any]) -> None:

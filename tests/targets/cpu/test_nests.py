@@ -110,7 +110,7 @@ def test_every_operation_matches_its_definition(machine, dtype):
 def test_casts_match_their_definition(source, target, machine):
     x = np.resize(awkward(source), 150)
     if source in dtypes.FLOATS and target in dtypes.INTEGERS:
-        x = np.where(np.isfinite(x), np.abs(x) if target == dtypes.UINT64 else x, 0).astype(source)
+        x = np.where(np.isfinite(x), np.abs(x) if target == dtypes.UINT64 else x, np.zeros_like(x))
     case = Case(machine=machine)
     buffer = case.buffer(x)
     actual = case.map(x.shape, lambda i: scalars.convert(at(buffer, i), target))

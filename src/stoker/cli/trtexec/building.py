@@ -54,7 +54,7 @@ def build(options: Options, logger: trt.ILogger) -> bytes:
         raise ModelError("Failed to parse onnx file")
     log.info(f"Finished parsing network model. Parse time: {time.perf_counter() - start:g}")
     config = _config(builder, options)
-    outputs = [network.get_output(index) for index in range(network.num_outputs)]
+    outputs = [output for output in map(network.get_output, range(network.num_outputs)) if output]
     for profile in _profiles(builder, inputs_of(network), outputs, options):
         config.add_optimization_profile(profile)
     _set_formats(inputs_of(network), options, "inputIOFormats")

@@ -72,7 +72,7 @@ def warp_specialized_candidates(
             )
             rounds = -(-heads * -(-queries // rows) // gpu.multiprocessors)
             # The tensor cores and the exponentials each take a sixteenth of a cycle for a score, and overlap in part.
-            busy = rows * sizes.round_up(keys, step) * (width / 64 + 1.5 / consumers + 8 / step) / 16
+            busy = rows * -(-keys // step) * step * (width / 64 + 1.5 / consumers + 8 / step) / 16
             estimates.append((rounds * (busy + 1000) / gpu.hertz, Tile(rows, step, 4, stages)))
     guard = Guard(guard.condition * sizes.less(0, k.shape[2] * q.shape[3]), guard.aligned)
     operands = _Heads(tensors[0], tensors[1], tensors[2], width)
@@ -101,7 +101,7 @@ class _Kernel(FlashKernel):
         self._widths, self._consumers = [heads.width], tile.queries // _ROWS
         self._layout = f"accumulator_layout({_WIDTHS[0]}, 4, 2)"
         self._counts = [*region.shape[:2], sizes.ceil_div(region.shape[2], tile.queries)]
-        self._blocks, self._steps = setting.gpu.multiprocessors, sizes.ceil_div(extent_of(self._key), tile.keys)
+        self._grid, self._steps = setting.gpu.multiprocessors, sizes.ceil_div(extent_of(self._key), tile.keys)
         self._sources = [
             tensor.descriptor(self._writer.parameters, (1, 1, rows), heads.width)
             for tensor, rows in ((heads.q, _ROWS), (heads.k, tile.keys), (heads.v, tile.keys))
@@ -121,16 +121,16 @@ class _Kernel(FlashKernel):
         jobs = ", ".join(f"({name}, (ring, {PARAMETERS}))" for name in names)
         registers = [*[registers_of_each(consumers)] * (consumers - 1), PRODUCER_REGISTERS]
         line(f"specialize([{jobs}], {[*[4] * (consumers - 1), 1]}, {registers})")
-        return writer.launch((sizes.minimum(sizes.product(self._counts), self._blocks),), warps=4, gluon=True)
+        return writer.launch((sizes.minimum(sizes.product(self._counts), self._grid),), warps=4, gluon=True)
 
     def _each_tile(self, scope: Scope) -> tuple[Scope, str, str, str]:
         """A loop over the block's tiles, and each one's batch, head and first query."""
         scope.block.line("asking, memory, full, empty = ring")
         scope.block.line("queries, asked, taken = asking")
         self._writer.wait(scope)
-        count = f"({scope.size(sizes.product(self._counts) + self._blocks - 1)} - tl.program_id(0)) // {self._blocks}"
+        count = f"({scope.size(sizes.product(self._counts) + self._grid - 1)} - tl.program_id(0)) // {self._grid}"
         loop = scope.nested(f"for turn in range({count}):")
-        batch, head, group = program_index(loop, self._counts, f"(tl.program_id(0) + turn * {self._blocks})")
+        batch, head, group = program_index(loop, self._counts, f"(tl.program_id(0) + turn * {self._grid})")
         return loop, batch, head, loop.block.value(f"{group} * {self._tile.queries}")
 
     def _stage(self, scope: Scope, first: str) -> tuple[str, str]:

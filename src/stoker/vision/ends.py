@@ -119,9 +119,7 @@ def _boxes(inputs: Mapping[str, Value], outputs: Mapping[str, Value], ends: Ends
     boxes = found.boxes
     if frames is not None:
         window = frames.window(inputs[FRAME], picture)
-        gain = per_corner(*whole) / per_corner(*size)
-        if frames.fitting.letterbox:
-            gain = functions.maximum(gain, per_corner(*whole[::-1]) / per_corner(*size[::-1]))
+        gain = per_corner(*whole) / per_corner(window.height, window.width)
         boxes = (boxes - per_corner(window.top, window.left)) * gain
     return dataclasses.replace(found, boxes=functions.clip(boxes, 0, per_corner(*whole))).outputs()
 

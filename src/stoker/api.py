@@ -88,7 +88,7 @@ def build(
         device: "cuda", a numbered GPU such as "cuda:1", "cpu", or "auto" for the GPU if there is one.
         precision: "fp32", "tf32", "fp16", "bf16", "int8", "fp8" or "auto".
         weights: "int8" or "int4" rounds the weights alone, in blocks. It needs no samples, and errs less with them.
-        shapes: For each input, one shape to fix it, or the least, the usual and the greatest. A list of such
+        shapes: For each input, one shape to fix it, or the least, the optimum and the greatest. A list of such
             dictionaries gives several profiles. An input that is left out takes any size.
         target: Build for other machines: a board such as "jetson-orin", a CPU such as "aarch64", a GPU such as "sm_80",
             or a list of them. An engine that cannot run here can still be saved and inspected.

@@ -1,4 +1,4 @@
-"""Sort, Suppress and PrefixScan against the NumPy evaluator."""
+"""Sort, NMS and PrefixScan against the NumPy evaluator."""
 
 import numpy as np
 import pytest
@@ -68,7 +68,7 @@ def test_suppress_takes_boxes_greedily(boxes, count, floor, free, at_once, monke
     scores = random.integers(0, 200, (2, 3, boxes)) / 200
     scores[0, 0, 0] = np.nan
     arrays = [np.array(each, np.float32) for each in (corners, scores, 0.2, floor)]
-    assert_matches(lambda *operands: emit(p.Suppress(count), *operands), *arrays, free=free)
+    assert_matches(lambda *operands: emit(p.NMS(count), *operands), *arrays, free=free)
 
 
 @pytest.mark.parametrize(

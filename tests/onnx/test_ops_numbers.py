@@ -7,7 +7,7 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 import stoker
-from stoker.ir.narrow import NARROW, NARROW_FLOATS
+from stoker.ir.low_precision import NARROW, NARROW_FLOATS
 from stoker.onnx.ops.packed import FORMATS
 from tests.support.onnx_models import build, floats, parse
 from tests.support.single_nodes import check, fed, run, single_node

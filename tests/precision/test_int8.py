@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import stoker
 from stoker.api import build_with
 from stoker.compiler.options import BuildOptions
-from stoker.ir.narrow import with_native_float8
+from stoker.ir.low_precision import with_native_float8
 from stoker.ir.primitives import Map
 from stoker.onnx.importer import import_model
 from stoker.onnx.reading import read_model

@@ -9,7 +9,7 @@ import numpy as np
 from stoker.ir.dtypes import FLOATS, UINT8, Array
 from stoker.ir.evaluate import EvaluationError, evaluate
 from stoker.ir.graph import Model, Primitive, Value
-from stoker.ir.primitives import MatMul, ReadSizes, Sort, Suppress
+from stoker.ir.primitives import NMS, MatMul, ReadSizes, Sort
 from stoker.ir.sizes import Symbol
 from stoker.runtime import Engine, RunError, TensorInfo
 from stoker.runtime.carried import first_shape
@@ -103,7 +103,7 @@ def _for_inputs(engine: Engine, model: Model, inputs: Mapping[str, Array], toler
         noise = 1 + tolerance / 10 * random.standard_normal(array.shape, np.float32)
         return np.asarray(array * noise).astype(array.dtype) if array.dtype in FLOATS else array
 
-    detections, ranked = _outputs_after(model, Suppress), _outputs_after(model, Suppress, Sort, ReadSizes)
+    detections, ranked = _outputs_after(model, NMS), _outputs_after(model, NMS, Sort, ReadSizes)
     if "detect" in engine.header:
         detections = set(outputs)
     lengths = {len(list_rows(x, x.shape)) for name, x in outputs.items() if name in detections and x.dtype in FLOATS}

@@ -20,12 +20,12 @@ from stoker.onnx.inputs import declared_shape, graph_inputs
 from stoker.onnx.problems import Problem
 from stoker.onnx.reading import model_path, read_model
 
-# How far a suggested range reaches: a batch up to this many, and another axis up to this multiple of its usual size.
+# How far a suggested range reaches: a batch up to this many, and another axis up to this multiple of its optimum size.
 _LARGEST_BATCH, _GROWTH = 8, 4
 
 
 @dataclass(frozen=True)
-class Tensor:
+class TensorSummary:
     """A free axis is its name or formula. What a problem has left unknown is None."""
 
     name: str
@@ -37,10 +37,10 @@ class Tensor:
 class Report:
     problems: tuple[Problem, ...]
     warnings: tuple[str, ...] = ()
-    inputs: tuple[Tensor, ...] = ()
-    outputs: tuple[Tensor, ...] = ()
+    inputs: tuple[TensorSummary, ...] = ()
+    outputs: tuple[TensorSummary, ...] = ()
     shapes: tuple[tuple[str, tuple[Extents, ...]], ...] = ()
-    """For each input with free axes, a least, a usual and a greatest shape that the model accepts."""
+    """For each input with free axes, a least, an optimum and a greatest shape that the model accepts."""
 
     @property
     def free_axes(self) -> list[str]:
@@ -64,22 +64,22 @@ def check_model(source: str, shapes: Shapes | None = None) -> Report:
     )
 
 
-def _tensor(source: onnx_ir.Value, found: Survey) -> Tensor:
+def _tensor(source: onnx_ir.Value, found: Survey) -> TensorSummary:
     name, item = source.name or "", found.items.get(source)
     if isinstance(item, Value):
-        return Tensor(name, item.dtype.name, tuple(n if isinstance(n, int) else repr(n) for n in item.shape))
+        return TensorSummary(name, item.dtype.name, tuple(n if isinstance(n, int) else repr(n) for n in item.shape))
     declared = declared_shape(source)
     shape = None if declared is None else tuple("?" if axis is None else axis for axis in declared)
-    return Tensor(name, source.dtype.numpy().name if source.dtype else None, shape)
+    return TensorSummary(name, source.dtype.numpy().name if source.dtype else None, shape)
 
 
 def _fitting_shapes(model: Model) -> tuple[tuple[str, tuple[Extents, ...]], ...]:
-    usual = sizing.usual_sizes(model, [])
-    conditions = [condition for condition in sizing.conditions(model) if sizes.evaluate(condition, usual)]
+    optimum = sizing.size_hints(model, [])
+    conditions = [condition for condition in sizing.conditions(model) if sizes.evaluate(condition, optimum)]
 
     def moved(targets: Mapping[Symbol, int]) -> dict[Symbol, int]:
-        """The usual sizes, with each axis in turn as near to its target as the model allows."""
-        point = dict(usual)
+        """The size hints, with each axis in turn as near to its target as the model allows."""
+        point = dict(optimum)
         for symbol, target in targets.items():
             size = int(min(max(target, symbol.low), symbol.high))
             while size != point[symbol] and not all(sizes.evaluate(c, point | {symbol: size}) for c in conditions):
@@ -88,8 +88,8 @@ def _fitting_shapes(model: Model) -> tuple[tuple[str, tuple[Extents, ...]], ...]
         return point
 
     free = [symbol for value in model.graph.inputs for size in value.shape if (symbol := sizes.as_symbol(size))]
-    greatest = {symbol: max(usual[symbol] * _GROWTH, _LARGEST_BATCH) for symbol in free}
-    points = moved(dict.fromkeys(free, 1)), usual, moved(greatest)
+    greatest = {symbol: max(optimum[symbol] * _GROWTH, _LARGEST_BATCH) for symbol in free}
+    points = moved(dict.fromkeys(free, 1)), optimum, moved(greatest)
     return tuple(
         (name, tuple(tuple(sizes.evaluate(size, point) for size in value.shape) for point in points))
         for name, value in zip(model.input_names, model.graph.inputs, strict=False)

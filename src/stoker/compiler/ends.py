@@ -44,7 +44,7 @@ def settle_ends(model: onnx_ir.Model, options: BuildOptions) -> tuple[onnx_ir.Mo
     if options.frames is not None:
         model, options, ends = _with_frames(with_full_mask(model), options, metadata)
     if (request := options.detect) is not None:
-        ends = ends or Ends(find_picture(model, _usual(read_profiles(options.shapes, model))))
+        ends = ends or Ends(find_picture(model, _optimal_shapes(read_profiles(options.shapes, model))))
         evidence = _evidence(model, options, ends.picture, len(labels), metadata)
         head = find_head(evidence, request.head, request.box_format)
         ends, labels = dataclasses.replace(ends, head=head, selection=request.selection), _aligned(labels, head)
@@ -64,7 +64,7 @@ def _aligned(labels: tuple[str, ...], head: Head) -> tuple[str, ...]:
     return ("background", *labels) if head.background == 0 and len(labels) == head.scores.count - 1 > 0 else labels
 
 
-def _usual(profiles: Sequence[Profile]) -> dict[str, tuple[int, ...]]:
+def _optimal_shapes(profiles: Sequence[Profile]) -> dict[str, tuple[int, ...]]:
     return {name: bounds[1] for name, bounds in profiles[0].items()} if profiles else {}
 
 
@@ -99,7 +99,7 @@ def _with_sides(
     model: onnx_ir.Model, profiles: Sequence[Profile], options: BuildOptions, metadata: Mapping[str, str]
 ) -> tuple[onnx_ir.Model, PictureInput]:
     """The model with its picture's sides fixed, where a shape or its metadata gives them. A DLA needs its batch too."""
-    picture = find_picture(model, _usual(profiles))
+    picture = find_picture(model, _optimal_shapes(profiles))
     if picture is None:
         inputs = ", ".join(f"'{value.name}' {declared_shape(value)}" for value in graph_inputs(model.graph))
         raise OptionError(
@@ -164,13 +164,13 @@ def _model_bounds(frame: Bounds, picture: PictureInput, frames: Frames, given: B
         extents = {"N": batch, "C": picture.channels, "H": picture.height or rows, "W": picture.width or width}
         return tuple(extents[letter] for letter in picture.axes)
 
-    least, usual, most = map(for_model, frame)
-    if given not in (None, (least, usual, most)):
+    least, optimum, most = map(for_model, frame)
+    if given not in (None, (least, optimum, most)):
         raise OptionError(
             f"the shapes of '{FRAME}' would make '{picture.name}' {list(least)} to {list(most)}, and others are given "
             "for it.\n  Give both the same batch."
         )
-    return least, usual, most
+    return least, optimum, most
 
 
 def _evidence(
@@ -180,7 +180,7 @@ def _evidence(
     label_count: int,
     metadata: Mapping[str, str],
 ) -> Evidence:
-    shapes, size = _usual(read_profiles(options.shapes, model)), None
+    shapes, size = _optimal_shapes(read_profiles(options.shapes, model)), None
     for value in graph_inputs(model.graph):
         name, declared = value.name or "", declared_shape(value)
         if name not in shapes and declared is not None:
@@ -227,7 +227,7 @@ def with_ends(
     picture, frame = ends.picture, model.graph.inputs[model.input_names.index(FRAME)]
     rows = _USUAL_FRAME[0] * 3 // 2 if ends.frames.format == "nv12" else _USUAL_FRAME[0]
 
-    def usual_frame(shape: tuple[int, ...]) -> tuple[int, ...]:
+    def frame_for(shape: tuple[int, ...]) -> tuple[int, ...]:
         own = dict(zip(picture.axes, shape, strict=False))
         height = rows if picture.height else own.get("H", _USUAL_INPUT)
         guess = own.get("N", 1), height, _USUAL_FRAME[1] if picture.width else own.get("W", _USUAL_INPUT), 1
@@ -237,8 +237,8 @@ def with_ends(
     tuned, limiting = [], []
     for profile, bounds in zip(profiles or [{}], ends.frame_shapes or [None], strict=True):
         others = {name: shapes for name, shapes in profile.items() if name != picture.name}
-        least, usual, most = map(usual_frame, profile.get(picture.name, [()] * 3))
-        tuned.append({**others, FRAME: bounds or (least, usual, most)})
+        least, optimum, most = map(frame_for, profile.get(picture.name, [()] * 3))
+        tuned.append({**others, FRAME: bounds or (least, optimum, most)})
         limiting.append({**others, FRAME: bounds} if bounds else others)
     header = {"profiles": limiting if all(limiting) else [], **options.header}
     return model, tuned, dataclasses.replace(options, header=header)

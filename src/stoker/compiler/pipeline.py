@@ -23,7 +23,7 @@ from stoker.compiler.profiles import Profile, overall_ranges, read_profiles
 from stoker.compiler.quantization import calibrate_ranges
 from stoker.compiler.refitting import Scheduled
 from stoker.ir.graph import Model
-from stoker.ir.narrow import with_native_float8
+from stoker.ir.low_precision import with_native_float8
 from stoker.loops.buffers import Buffer, Storage
 from stoker.loops.kernels import THREADS
 from stoker.loops.steps import Layer, Preparation, walk_steps
@@ -181,8 +181,8 @@ def _timing_cache(options: BuildOptions) -> Iterator[TimingCache]:
 
 def _schedule_for(processor: Processor, model: Model, profiles: Sequence[Profile], options: BuildOptions) -> Scheduled:
     target, threads = processor.target, {THREADS: processor.host.threads}
-    usual, others = sizing.tuned_sizes(model, profiles, options.header.get("state"), target.device)
-    hints = usual | threads
+    optimum, others = sizing.tuned_sizes(model, profiles, options.header.get("state"), target.device)
+    hints = optimum | threads
     points = [dataclasses.replace(point, hints={**point.hints, **threads}) for point in others]
     # On a CPU, 16 bits would only imitate the GPU, and a fallback is there to be used.
     precision = "fp32" if processor.is_fallback and options.precision in ("fp16", "bf16") else options.precision

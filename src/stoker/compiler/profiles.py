@@ -16,7 +16,7 @@ from stoker.spelling import suggestion
 Extents: TypeAlias = tuple[int, ...]
 Profile: TypeAlias = dict[str, tuple[Extents, Extents, Extents]]
 
-_FORM = "Give one shape such as (1, 3, 224, 224), or three: the least, the usual and the greatest."
+_FORM = "Give one shape such as (1, 3, 224, 224), or three: the least, the optimum and the greatest."
 
 
 def read_profiles(shapes: Shapes | None, model: onnx_ir.Model) -> list[Profile]:
@@ -34,27 +34,27 @@ def read_profiles(shapes: Shapes | None, model: onnx_ir.Model) -> list[Profile]:
 def read_range(value: onnx_ir.Value, given: Any) -> tuple[Extents, Extents, Extents]:
     try:
         is_range = len(given) > 0 and hasattr(given[0], "__len__")
-        least, usual, most = (tuple(map(operator.index, shape)) for shape in (given if is_range else [given] * 3))
+        least, optimum, most = (tuple(map(operator.index, shape)) for shape in (given if is_range else [given] * 3))
     except (TypeError, ValueError, KeyError):
         raise OptionError(f"{given!r} is not a shape for input '{value.name}'. {_FORM}") from None
     declared = None if value.shape is None else [n if isinstance(n, int) and n >= 0 else str(n) for n in value.shape]
-    for shape in (least, usual, most):
+    for shape in (least, optimum, most):
         if len(shape) != len(least if declared is None else declared):
             raise OptionError(
                 f"input '{value.name}' has shape {declared or list(least)}, so it cannot be {list(shape)}."
             )
-    for axis, extents in enumerate(zip(least, usual, most, strict=True)):
+    for axis, extents in enumerate(zip(least, optimum, most, strict=True)):
         if not 0 <= extents[0] <= extents[1] <= extents[2] <= LARGEST:
             raise OptionError(
                 f"axis {axis} of input '{value.name}' is given the sizes {', '.join(map(str, extents))}.\n"
-                f"  The least, the usual and the greatest must be in that order, from 0 to {LARGEST}."
+                f"  The least, the optimum and the greatest must be in that order, from 0 to {LARGEST}."
             )
         if declared is not None and isinstance(declared[axis], int) and set(extents) != {declared[axis]}:
             raise OptionError(
                 f"input '{value.name}' has shape {declared}: the model fixes axis {axis} at {declared[axis]}.\n"
                 f"  Give that size, or export the model again with a dynamic axis."
             )
-    return least, usual, most
+    return least, optimum, most
 
 
 def overall_ranges(profiles: Sequence[Profile]) -> dict[str, tuple[Extents, Extents]]:

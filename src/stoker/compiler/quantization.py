@@ -16,7 +16,7 @@ from stoker.compiler.options import BuildOptions
 from stoker.compiler.pins import precision_pin
 from stoker.errors import OptionError
 from stoker.ir.dtypes import UINT8, DType
-from stoker.ir.narrow import FLOAT8
+from stoker.ir.low_precision import FLOAT8
 from stoker.onnx.definitions import node_name
 from stoker.onnx.trial import Facts, trial_import
 from stoker.onnx.writing import to_proto
@@ -25,7 +25,7 @@ from stoker.quantize.calibration import Builder, Calibration, measure
 from stoker.quantize.grouping import group_layers
 from stoker.quantize.insertion import OPSETS, Group
 from stoker.quantize.joins import JOINS, mixed_tensors
-from stoker.quantize.layers import Layer, activations, find_layers, has_quantized_nodes, steps_of
+from stoker.quantize.layers import QuantizedLayer, activations, find_layers, has_quantized_nodes, steps_of
 from stoker.quantize.nesting import values_of, with_distinct_names
 from stoker.quantize.samples import NoSamples, Samples
 from stoker.quantize.statistics import PERCENTILE
@@ -116,7 +116,7 @@ def examine(model: onnx_ir.Model, options: BuildOptions, build: Builder) -> Find
     return Findings(groups, is_made_up=options.made_up_range is not None and options.calibration_cache is None)
 
 
-def _bytes_for(layer: Layer, options: BuildOptions) -> DType | None:
+def _bytes_for(layer: QuantizedLayer, options: BuildOptions) -> DType | None:
     pin = precision_pin(layer.node)
     wanted = pin or options.precision
     if wanted == "fp8" and len(layer.blocks) > 1:

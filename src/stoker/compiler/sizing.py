@@ -54,7 +54,7 @@ def _guesses(model: Model) -> dict[Symbol, int]:
 
 
 def conditions(model: Model) -> Iterator[Size]:
-    """What usual sizes should meet: the model's checks, and that no convolution comes out empty."""
+    """What size hints should meet: the model's checks, and that no convolution comes out empty."""
     for node in model.graph.nodes:
         if isinstance(node.primitive, Require):
             yield node.primitive.condition
@@ -106,44 +106,44 @@ def complete(model: Model, given: Mapping[Symbol, int]) -> dict[Symbol, int]:
     return hints
 
 
-def usual_sizes(model: Model, profiles: Sequence[Profile]) -> dict[Symbol, int]:
+def size_hints(model: Model, profiles: Sequence[Profile]) -> dict[Symbol, int]:
     return complete(model, given_sizes(model, profiles[0], 1) if profiles else {})
 
 
 def _spread(model: Model, profile: Profile) -> Iterator[Point]:
     """The corners of a profile, and then steps along the first axis that varies, which are closer near the optimum."""
-    least, usual, most = (given_sizes(model, profile, corner) for corner in range(3))
+    least, optimum, most = (given_sizes(model, profile, corner) for corner in range(3))
     least = {symbol: max(extent, 1) for symbol, extent in least.items()}
-    if (lead := next((symbol for symbol in usual if least[symbol] < most[symbol]), None)) is None:
+    if (lead := next((symbol for symbol in optimum if least[symbol] < most[symbol]), None)) is None:
         return
     ends = least[lead], most[lead]
-    for others, extent in itertools.product((usual, least, most), ends):
+    for others, extent in itertools.product((optimum, least, most), ends):
         yield Point(complete(model, others | {lead: extent}), is_timed=True)
-    for extent in (max(usual[lead] // 2, ends[0]), min(usual[lead] * 2, ends[1])):
-        yield Point(complete(model, usual | {lead: extent}), is_timed=True, spacing=2)
+    for extent in (max(optimum[lead] // 2, ends[0]), min(optimum[lead] * 2, ends[1])):
+        yield Point(complete(model, optimum | {lead: extent}), is_timed=True, spacing=2)
     for extent in ends:
-        yield Point(complete(model, usual | {lead: math.isqrt(usual[lead] * extent)}), is_timed=True)
+        yield Point(complete(model, optimum | {lead: math.isqrt(optimum[lead] * extent)}), is_timed=True)
 
 
 def other_points(model: Model, profiles: Sequence[Profile], device: str) -> list[Point]:
-    """Further sizes to choose tactics for. A CPU's kernels suit any size, so there only each profile's usual one."""
+    """Further sizes to choose tactics for. A CPU's kernels suit any size, so there only each profile's optimum."""
     points = [Point(complete(model, given_sizes(model, profile, 1)), is_timed=True) for profile in profiles[1:]]
     if device == "cuda":
         points += [point for profile in profiles for point in _spread(model, profile)]
     if device == "cuda":
         batches = (sizes.as_symbol(value.shape[0]) for value in model.graph.inputs if value.rank > 1)
         large = {symbol: _LARGE_BATCH for symbol in batches if symbol and symbol.high >= sizes.LARGEST}
-        usual = given_sizes(model, profiles[0], 1) if profiles else {}
-        points += [Point(complete(model, usual | large), is_timed=False)] if large else []
+        optimum = given_sizes(model, profiles[0], 1) if profiles else {}
+        points += [Point(complete(model, optimum | large), is_timed=False)] if large else []
     return points
 
 
 def tuned_sizes(
     model: Model, profiles: Sequence[Profile], state: Mapping[str, Any] | None, device: str
 ) -> tuple[dict[Symbol, int], list[Point]]:
-    """The usual sizes and the other points. An engine with a KV cache names its own: decoding, and then a prefill."""
+    """The size hints and the other points. An engine with a KV cache names its own: decoding, and then a prefill."""
     if not state or not state["points"]:
-        return usual_sizes(model, profiles), other_points(model, profiles, device)
+        return size_hints(model, profiles), other_points(model, profiles, device)
     points = ({name: (shape, shape, shape) for name, shape in shapes.items()} for shapes in state["points"])
-    usual, *others = (usual_sizes(model, [point]) for point in points)
-    return usual, [Point(hints, is_timed=True) for hints in others]
+    optimum, *others = (size_hints(model, [point]) for point in points)
+    return optimum, [Point(hints, is_timed=True) for hints in others]

@@ -66,8 +66,8 @@ def _automatic_pairs(inputs: Sequence[str], outputs: Sequence[str]) -> dict[str,
 def from_empty(profiles: Sequence[Profile], pairs: Mapping[str, str]) -> list[Profile]:
     """A sequence starts with nothing, whatever a profile gives as the least size of its state."""
 
-    def lowered(least: tuple[int, ...], usual: tuple[int, ...], most: tuple[int, ...]) -> Any:
-        return tuple(0 if n < most[axis] else n for axis, n in enumerate(least)), usual, most
+    def lowered(least: tuple[int, ...], optimum: tuple[int, ...], most: tuple[int, ...]) -> Any:
+        return tuple(0 if n < most[axis] else n for axis, n in enumerate(least)), optimum, most
 
     return [
         {name: lowered(*shapes) if name in pairs.values() else shapes for name, shapes in profile.items()}
@@ -122,7 +122,7 @@ def with_state(
         kept = {name: x for name, x in zip(new.input_names, new.graph.inputs, strict=True) if name != CACHE_FLAG}
         new = Model(Graph(tuple(kept.values()), new.graph.nodes, new.graph.outputs), (*kept,), new.output_names)
     layout = _Layout(model, new, pairs, caches, options.capacity)
-    usual = sizing.complete(model, layout.at_step(1, _USUAL_PAST) or sizing.usual_sizes(model, profiles))
+    optimum = sizing.complete(model, layout.at_step(1, _USUAL_PAST) or sizing.size_hints(model, profiles))
     state = {
         "pairs": dict(pairs),
         "capacity": layout.capacity,
@@ -132,7 +132,7 @@ def with_state(
         "has_next_token": options.logits == "last",
         "points": layout.points(profiles),
     }
-    shapes = {name: [sizes.evaluate(extent, usual) for extent in x.shape] for name, x in inputs.items()}
+    shapes = {name: [sizes.evaluate(extent, optimum) for extent in x.shape] for name, x in inputs.items()}
     others = [{name: each for name, each in profile.items() if name not in pairs.values()} for profile in profiles]
     header = {"state": state, "usual_shapes": shapes, "rows_independent": False}
     return Stateful(new, [profile for profile in others if profile], header)

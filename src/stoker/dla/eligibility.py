@@ -7,7 +7,7 @@ from math import ceil, prod
 import numpy as np
 
 from stoker.dla.boards import ELEMENT_BYTES, Board
-from stoker.dla.network import Layer, Network, Window, window_of
+from stoker.dla.network import Network, PlanLayer, Window, window_of
 from stoker.dla.rules import OPERATOR_REMEDIES, Rule
 
 COMPARISONS = ("Equal", "Greater", "Less")
@@ -57,7 +57,7 @@ class Target:
             yield Violation(key, self.board.rules[key], found)
 
 
-Check = Callable[[Layer, Target], Iterator[Violation]]
+Check = Callable[[PlanLayer, Target], Iterator[Violation]]
 _CHECKS: dict[str, Check] = {}
 
 
@@ -69,12 +69,12 @@ def _checks(*ops: str) -> Callable[[Check], Check]:
     return register
 
 
-def own_violation(layer: Layer, target: Target) -> Violation | None:
+def own_violation(layer: PlanLayer, target: Target) -> Violation | None:
     """The first rule that the layer breaks whatever its neighbours are."""
     return next(_violations(layer, target), None)
 
 
-def neighbour_violation(layer: Layer, network: Network, target: Target) -> Violation | None:
+def neighbour_violation(layer: PlanLayer, network: Network, target: Target) -> Violation | None:
     """The first rule that an otherwise eligible layer breaks through what stands next to it."""
     if layer.op == "Reshape":
         beside = [other for other in network.before(layer) + network.after(layer) if other.op in ("Slice", "Concat")]
@@ -88,7 +88,7 @@ def neighbour_violation(layer: Layer, network: Network, target: Target) -> Viola
     return None
 
 
-def _violations(layer: Layer, target: Target) -> Iterator[Violation]:
+def _violations(layer: PlanLayer, target: Target) -> Iterator[Violation]:
     tensors = (*layer.variables, *layer.outputs)
     if layer.op in target.board.lacking:
         yield Violation("operator", target.board.lacking[layer.op], layer.op)
@@ -112,7 +112,7 @@ def _violations(layer: Layer, target: Target) -> Iterator[Violation]:
         yield from target.within("dimension.spatial", *sizes[1:])
 
 
-def _constant_parameters(layer: Layer, target: Target, key: str = "constant") -> Iterator[Violation]:
+def _constant_parameters(layer: PlanLayer, target: Target, key: str = "constant") -> Iterator[Violation]:
     for tensor in layer.operands[1:]:
         yield from target.require(key, tensor.constant is not None, f"'{tensor.name}' is computed at run time")
 
@@ -128,7 +128,7 @@ def buffer_banks(channels: int, width: int, window: Window, element_bytes: int) 
 
 
 @_checks("Conv", "ConvTranspose")
-def _convolution(layer: Layer, target: Target) -> Iterator[Violation]:
+def _convolution(layer: PlanLayer, target: Target) -> Iterator[Violation]:
     yield from target.require("spatial", layer.x.rank == 4, f"it has {layer.x.rank - 2}")
     yield from _constant_parameters(layer, target, "conv.constant")
     window, groups = window_of(layer), layer.attributes.get("group", 1)
@@ -141,7 +141,7 @@ def _convolution(layer: Layer, target: Target) -> Iterator[Violation]:
         yield replace(violation, rule=replace(violation.rule, confirmed=certain))
 
 
-def _forward(layer: Layer, window: Window, target: Target) -> Iterator[Violation]:
+def _forward(layer: PlanLayer, window: Window, target: Target) -> Iterator[Violation]:
     yield from target.within("conv.kernel", *window.kernel)
     yield from target.within("conv.stride", *window.strides)
     yield from target.within("conv.dilation", *window.dilations)
@@ -152,7 +152,7 @@ def _forward(layer: Layer, window: Window, target: Target) -> Iterator[Violation
     yield from target.within("conv.groups", layer.attributes.get("group", 1))
 
 
-def _transposed(layer: Layer, window: Window, target: Target) -> Iterator[Violation]:
+def _transposed(layer: PlanLayer, window: Window, target: Target) -> Iterator[Violation]:
     for key, sizes in (("deconv.kernel", window.kernel), ("deconv.stride", window.strides)):
         if sorted(sizes) not in ([1, 64], [1, 96], [1, 128]):
             yield from target.within(key, *sizes)
@@ -165,13 +165,13 @@ def _transposed(layer: Layer, window: Window, target: Target) -> Iterator[Violat
 
 
 @_checks(*DENSE)
-def _fully_connected(layer: Layer, target: Target) -> Iterator[Violation]:
+def _fully_connected(layer: PlanLayer, target: Target) -> Iterator[Violation]:
     yield from _constant_parameters(layer, target)
     yield from target.within("conv.channels", layer.x.shape[-1], *layer.y.shape[-1:])
 
 
 @_checks("MaxPool", "AveragePool")
-def _pool(layer: Layer, target: Target) -> Iterator[Violation]:
+def _pool(layer: PlanLayer, target: Target) -> Iterator[Violation]:
     yield from target.require("spatial", layer.x.rank == 4, f"it has {layer.x.rank - 2}")
     window = window_of(layer)
     yield from target.within("pool.window", *window.kernel)
@@ -183,13 +183,13 @@ def _pool(layer: Layer, target: Target) -> Iterator[Violation]:
         yield from target.require("pool.divisor", counted, "count_include_pad is 0")
 
 
-def clip_bounds(layer: Layer) -> tuple[float, float]:
+def clip_bounds(layer: PlanLayer) -> tuple[float, float]:
     low, high = layer.constant(1), layer.constant(2)
     return -np.inf if low is None else low.item(), np.inf if high is None else high.item()
 
 
 @_checks("Clip")
-def _clip(layer: Layer, target: Target) -> Iterator[Violation]:
+def _clip(layer: PlanLayer, target: Target) -> Iterator[Violation]:
     yield from _constant_parameters(layer, target)
     low, high = clip_bounds(layer)
     yield from target.within("clip.upper", high)
@@ -197,7 +197,7 @@ def _clip(layer: Layer, target: Target) -> Iterator[Violation]:
 
 
 @_checks("Add", "Sub", "Mul", "Max", "Min", "Sum")
-def _elementwise(layer: Layer, target: Target) -> Iterator[Violation]:
+def _elementwise(layer: PlanLayer, target: Target) -> Iterator[Violation]:
     full = layer.y.shape
     found = " and ".join(str(list(tensor.shape)) for tensor in layer.variables)
     for tensor in layer.variables if len(layer.variables) > 1 else ():
@@ -207,7 +207,7 @@ def _elementwise(layer: Layer, target: Target) -> Iterator[Violation]:
 
 
 @_checks("Sin", "Cos", "Atan", "Div", "Pow", *COMPARISONS)
-def _int8_only(layer: Layer, target: Target) -> Iterator[Violation]:
+def _int8_only(layer: PlanLayer, target: Target) -> Iterator[Violation]:
     yield from target.require("int8_only", target.precision == "int8", f"{layer.op} in {target.precision}")
     if layer.op in ("Div", "Pow"):
         scalar = any(tensor.constant is not None and tensor.size == 1 for tensor in layer.operands)
@@ -216,25 +216,25 @@ def _int8_only(layer: Layer, target: Target) -> Iterator[Violation]:
 
 
 @_checks("LRN")
-def _local_response(layer: Layer, target: Target) -> Iterator[Violation]:
+def _local_response(layer: PlanLayer, target: Target) -> Iterator[Violation]:
     size = layer.attributes["size"]
     yield from target.require("lrn.window", size in (3, 5, 7, 9), f"it is {size}")
 
 
 @_checks("Concat")
-def _concat(layer: Layer, target: Target) -> Iterator[Violation]:
+def _concat(layer: PlanLayer, target: Target) -> Iterator[Violation]:
     yield from target.require("concat.inputs", len(layer.operands) > 1, "it has one")
     yield from target.require("concat.axis", layer.axis(0) == layer.y.rank - 3, f"the axis is {layer.axis(0)}")
 
 
-def resize_mode(layer: Layer) -> tuple[str, str, str]:
+def resize_mode(layer: PlanLayer) -> tuple[str, str, str]:
     get = layer.attributes.get
     coordinates = get("coordinate_transformation_mode", "half_pixel")
     return get("mode", "nearest"), coordinates, get("nearest_mode", "round_prefer_floor")
 
 
 @_checks("Resize")
-def _resize(layer: Layer, target: Target) -> Iterator[Violation]:
+def _resize(layer: PlanLayer, target: Target) -> Iterator[Violation]:
     yield from _constant_parameters(layer, target)
     given = layer.constant(2)
     scales = [] if given is None else given.tolist()
@@ -253,7 +253,7 @@ def _resize(layer: Layer, target: Target) -> Iterator[Violation]:
 
 
 @_checks("Softmax")
-def _softmax(layer: Layer, target: Target) -> Iterator[Violation]:
+def _softmax(layer: PlanLayer, target: Target) -> Iterator[Violation]:
     x = layer.x
     axis = layer.axis(1 if layer.opset < 13 else -1)
     length = prod(x.shape[axis:]) if layer.opset < 13 else x.shape[axis]
@@ -263,7 +263,7 @@ def _softmax(layer: Layer, target: Target) -> Iterator[Violation]:
 
 
 @_checks("Slice", "Split")
-def _slice(layer: Layer, target: Target) -> Iterator[Violation]:
+def _slice(layer: PlanLayer, target: Target) -> Iterator[Violation]:
     yield from _constant_parameters(layer, target)
     yield from target.within("slice.rank", layer.x.rank)
     steps = layer.constant(4)
@@ -272,7 +272,7 @@ def _slice(layer: Layer, target: Target) -> Iterator[Violation]:
 
 
 @_checks("Reshape", "Transpose")
-def _shuffle(layer: Layer, target: Target) -> Iterator[Violation]:
+def _shuffle(layer: PlanLayer, target: Target) -> Iterator[Violation]:
     x, y = layer.x, layer.y
     moved = layer.op == "Transpose" and layer.attributes.get("perm", [-1])[0] != 0
     kept = x.shape[:1] == y.shape[:1] and not moved
@@ -281,7 +281,7 @@ def _shuffle(layer: Layer, target: Target) -> Iterator[Violation]:
 
 
 @_checks("ReduceMax", "GlobalMaxPool")
-def _reduce_max(layer: Layer, target: Target) -> Iterator[Violation]:
+def _reduce_max(layer: PlanLayer, target: Target) -> Iterator[Violation]:
     yield from _constant_parameters(layer, target)
     axes = layer.reduced_axes()
     yield from target.require("reduce.axes", layer.x.rank == 4 and 0 not in axes, f"rank {layer.x.rank}, axes {axes}")

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir
 
-from stoker.dla.network import DLA, Layer, Tensor
+from stoker.dla.network import DLA, PlanLayer, PlanTensor
 from stoker.dla.partition import Partition
 from stoker.dla.scales import STEPS, runs_in_int8
 from stoker.dla.source import DEVICE_PIN
@@ -25,17 +25,17 @@ def emulating_model(placed: Partition, ranges: Mapping[str, float] | None) -> on
     network = placed.network
     on_dla = {layer for layer in network.layers if placed.device(layer) == DLA}
     in_int8 = {layer for layer in on_dla if ranges is not None and runs_in_int8(layer, ranges)}
-    layers: list[Layer] = []
+    layers: list[PlanLayer] = []
     pins: dict[str, dict[str, str]] = {}
-    rounded: dict[Tensor, Tensor] = {}
+    rounded: dict[PlanTensor, PlanTensor] = {}
 
-    def stays_inside(layer: Layer) -> bool:
+    def stays_inside(layer: PlanLayer) -> bool:
         readers = network.after(layer)
         continues = layer.op == "Conv" or (layer.op in ("BatchNormalization", "Add") and layer.y.size > 1)
         is_fused = continues and len(readers) == 1 and readers[0].op in _FUSED_AFTER_CONV and readers[0] in in_int8
         return is_fused and layer.y not in network.outputs
 
-    def add_rounding(owner: Layer, source: Tensor, result: Tensor, name: str) -> None:
+    def add_rounding(owner: PlanLayer, source: PlanTensor, result: PlanTensor, name: str) -> None:
         assert ranges is not None
         steps = _rounding(owner, source, result, ranges[name], f"{owner.name}/int8 of {name}")
         layers.extend(steps)
@@ -66,18 +66,18 @@ def emulating_model(placed: Partition, ranges: Mapping[str, float] | None) -> on
     return model
 
 
-def _rounding(owner: Layer, source: Tensor, result: Tensor, peak: float, name: str) -> list[Layer]:
+def _rounding(owner: PlanLayer, source: PlanTensor, result: PlanTensor, peak: float, name: str) -> list[PlanLayer]:
     """Q/DQ with one symmetric scale."""
-    scale = Tensor(f"{name}/scale", source.dtype, (), np.array(peak / STEPS, source.dtype))
-    zero = Tensor(f"{name}/zero", np.dtype(np.int8), (), np.zeros((), np.int8))
-    codes = Tensor(f"{name}/codes", zero.dtype, source.sizes)
+    scale = PlanTensor(f"{name}/scale", source.dtype, (), np.array(peak / STEPS, source.dtype))
+    zero = PlanTensor(f"{name}/zero", np.dtype(np.int8), (), np.zeros((), np.int8))
+    codes = PlanTensor(f"{name}/codes", zero.dtype, source.sizes)
     return [
-        Layer(f"{name}/{op}", op, (x, scale, zero), (y,), {}, owner.opset, owner.source)
+        PlanLayer(f"{name}/{op}", op, (x, scale, zero), (y,), {}, owner.opset, owner.source)
         for op, x, y in (("QuantizeLinear", source, codes), ("DequantizeLinear", codes, result))
     ]
 
 
-def _rounded_weights(weights: Tensor, axis: int) -> Tensor:
+def _rounded_weights(weights: PlanTensor, axis: int) -> PlanTensor:
     """Weights have a scale for each output channel."""
     values = weights.constant
     assert values is not None

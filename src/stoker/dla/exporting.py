@@ -11,7 +11,7 @@ from pathlib import Path
 import onnx
 
 from stoker.dla.eligibility import Target
-from stoker.dla.network import GPU, Layer, Network
+from stoker.dla.network import GPU, Network, PlanLayer
 from stoker.dla.planning import Plan
 from stoker.dla.report import NOTICE, to_json, to_text
 from stoker.dla.rewrites.older_opsets import defined_in
@@ -29,7 +29,7 @@ _OTHER_FILES = ("plan.json", "plan.txt", "trtexec.sh", _SCRIPT_FILE)
 _PLACING_TRTEXEC = (8, 6)
 
 
-def in_older_opset(network: Network, opset: int, target: Target) -> tuple[onnx.ModelProto, dict[str, Layer]]:
+def in_older_opset(network: Network, opset: int, target: Target) -> tuple[onnx.ModelProto, dict[str, PlanLayer]]:
     """The model, and the layer that each of its nodes comes from."""
     board = target.board
     defined = {layer: defined_in(opset, layer, network, target) for layer in network.layers}

@@ -15,7 +15,7 @@ RESHAPES = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze"})
 
 
 @dataclass(frozen=True, eq=False)
-class Tensor:
+class PlanTensor:
     """`sizes` has None for a free axis, and is None when even the rank is unknown."""
 
     name: str
@@ -47,7 +47,7 @@ class Tensor:
 
 
 @dataclass(frozen=True, eq=False)
-class Layer:
+class PlanLayer:
     """One operation, whose attributes mean what they do in `opset`. Constant `axes` and `split` are attributes.
 
     `source` names the node of the user's model that it computes. An adapter only carries data into or out of a
@@ -56,30 +56,30 @@ class Layer:
 
     name: str
     op: str
-    inputs: tuple[Tensor | None, ...]
-    outputs: tuple[Tensor, ...]
+    inputs: tuple[PlanTensor | None, ...]
+    outputs: tuple[PlanTensor, ...]
     attributes: Mapping[str, Any]
     opset: int
     source: str
     pin: str | None = None
     adapter: bool = False
     domain: str = ""
-    captured: tuple[Tensor, ...] = ()
+    captured: tuple[PlanTensor, ...] = ()
 
     @cached_property
-    def operands(self) -> tuple[Tensor, ...]:
+    def operands(self) -> tuple[PlanTensor, ...]:
         return (*(tensor for tensor in self.inputs if tensor is not None), *self.captured)
 
     @cached_property
-    def variables(self) -> tuple[Tensor, ...]:
+    def variables(self) -> tuple[PlanTensor, ...]:
         return tuple(tensor for tensor in self.operands if tensor.constant is None)
 
     @property
-    def x(self) -> Tensor:
+    def x(self) -> PlanTensor:
         return self.operands[0]
 
     @property
-    def y(self) -> Tensor:
+    def y(self) -> PlanTensor:
         return self.outputs[0]
 
     def constant(self, index: int) -> np.ndarray | None:
@@ -101,34 +101,34 @@ class Layer:
 class Network:
     """Layers in an order in which they can run."""
 
-    layers: tuple[Layer, ...]
-    inputs: tuple[Tensor, ...]
-    outputs: tuple[Tensor, ...]
+    layers: tuple[PlanLayer, ...]
+    inputs: tuple[PlanTensor, ...]
+    outputs: tuple[PlanTensor, ...]
     opset: int
     metadata: Mapping[str, str] = field(default_factory=dict)
     ranges: Mapping[str, float] = field(default_factory=dict)
     """The largest magnitudes, by tensor name, that Q/DQ nodes gave before they were removed."""
 
     @cached_property
-    def producer(self) -> dict[Tensor, Layer]:
+    def producer(self) -> dict[PlanTensor, PlanLayer]:
         return {tensor: layer for layer in self.layers for tensor in layer.outputs}
 
     @cached_property
-    def consumers(self) -> dict[Tensor, list[Layer]]:
+    def consumers(self) -> dict[PlanTensor, list[PlanLayer]]:
         found = defaultdict(list)
         for layer in self.layers:
             for tensor in layer.variables:
                 found[tensor].append(layer)
         return found
 
-    def before(self, layer: Layer) -> list[Layer]:
+    def before(self, layer: PlanLayer) -> list[PlanLayer]:
         return [self.producer[tensor] for tensor in layer.variables if tensor in self.producer]
 
-    def after(self, layer: Layer) -> list[Layer]:
+    def after(self, layer: PlanLayer) -> list[PlanLayer]:
         return [consumer for tensor in layer.outputs for consumer in self.consumers[tensor]]
 
 
-def live_layers(layers: Iterable[Layer], outputs: Iterable[Tensor]) -> tuple[Layer, ...]:
+def live_layers(layers: Iterable[PlanLayer], outputs: Iterable[PlanTensor]) -> tuple[PlanLayer, ...]:
     """The layers on which `outputs` depend."""
     needed = set(outputs)
     kept = []
@@ -157,7 +157,7 @@ class Window:
         return {"kernel_shape": self.kernel, "strides": self.strides, "pads": self.pads, **dilations}
 
 
-def window_of(layer: Layer) -> Window:
+def window_of(layer: PlanLayer) -> Window:
     attributes = layer.attributes
     kernel = list(attributes.get("kernel_shape") or layer.operands[1].shape[2:])
     ones = [1] * len(kernel)

@@ -11,7 +11,7 @@ import onnx
 import onnx_ir
 
 from stoker.dla.exporting import in_older_opset
-from stoker.dla.network import Layer, Network
+from stoker.dla.network import Network, PlanLayer
 from stoker.dla.partition import Subgraph
 from stoker.dla.planning import Plan
 from stoker.dla.scales import kept_in_fp16
@@ -31,7 +31,7 @@ _OLD_OPSETS = (11, 13, 17)
 def offloading_model(plan: Plan) -> tuple[onnx_ir.Model, list[dict[str, Any]]]:
     """The model, and what the runtime must tell TensorRT about each subgraph."""
     network, described = plan.partition.network, []
-    owners: dict[Layer, Layer] = {}
+    owners: dict[PlanLayer, PlanLayer] = {}
     # Only a float can show that the DLA has not written it.
     checkable = [each for each in plan.partition.subgraphs if all(x.dtype.kind == "f" for x in each.outputs)]
     for number, subgraph in enumerate(checkable):
@@ -43,7 +43,7 @@ def offloading_model(plan: Plan) -> tuple[onnx_ir.Model, list[dict[str, Any]]]:
             "exported": onnx.numpy_helper.from_array(np.frombuffer(exported.SerializeToString(), np.uint8)),
         }
         name = subgraph.name
-        node = Layer(name, SUBGRAPH, subgraph.inputs, subgraph.outputs, attributes, 1, name, domain=INTERNAL_DOMAIN)
+        node = PlanLayer(name, SUBGRAPH, subgraph.inputs, subgraph.outputs, attributes, 1, name, domain=INTERNAL_DOMAIN)
         owners |= dict.fromkeys(subgraph.layers, node)
         described.append(_description(subgraph, exported, plan))
     layers = tuple(_in_order(replace(network, layers=tuple(dict.fromkeys(owners.get(x, x) for x in network.layers)))))
@@ -71,6 +71,6 @@ def _description(subgraph: Subgraph, exported: onnx.ModelProto, plan: Plan) -> d
     }
 
 
-def _in_order(network: Network) -> Iterator[Layer]:
+def _in_order(network: Network) -> Iterator[PlanLayer]:
     """A subgraph may read what a layer in the midst of its own has made."""
     return iter(graphlib.TopologicalSorter({layer: network.before(layer) for layer in network.layers}).static_order())

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from stoker.dla.cost import SUBMISSION_SECONDS, arithmetic, gpu_seconds, reformat_seconds
 from stoker.dla.eligibility import Target, Violation, neighbour_violation, own_violation
-from stoker.dla.network import DLA, GPU, Layer, Network, Tensor
+from stoker.dla.network import DLA, GPU, Network, PlanLayer, PlanTensor
 from stoker.dla.rules import LOCAL_DRAM_BYTES
 
 
@@ -25,9 +25,9 @@ class Fallback:
 class Subgraph:
     """One loadable, with the tensors that cross its boundary."""
 
-    layers: tuple[Layer, ...]
-    inputs: tuple[Tensor, ...]
-    outputs: tuple[Tensor, ...]
+    layers: tuple[PlanLayer, ...]
+    inputs: tuple[PlanTensor, ...]
+    outputs: tuple[PlanTensor, ...]
 
     @property
     def name(self) -> str:
@@ -55,9 +55,9 @@ class Partition:
     network: Network
     target: Target
     subgraphs: tuple[Subgraph, ...]
-    fallbacks: Mapping[Layer, Fallback]
+    fallbacks: Mapping[PlanLayer, Fallback]
 
-    def device(self, layer: Layer) -> str:
+    def device(self, layer: PlanLayer) -> str:
         return GPU if layer in self.fallbacks else DLA
 
     @cached_property
@@ -104,7 +104,7 @@ def _at_fault(violation: Violation, *, follows: bool = False) -> Fallback:
     return Fallback(violation.reason, violation.rule.remedy, violation, follows)
 
 
-def _own_fallback(layer: Layer, network: Network, target: Target, default_device: str) -> Fallback | None:
+def _own_fallback(layer: PlanLayer, network: Network, target: Target, default_device: str) -> Fallback | None:
     if layer.pin == GPU:
         return Fallback("pinned to the GPU")
     if layer.pin is None and default_device == GPU:
@@ -120,11 +120,11 @@ def _own_fallback(layer: Layer, network: Network, target: Target, default_device
     return _at_fault(violation, follows=handed)
 
 
-def connected(layers: Sequence[Layer], links: Iterable[tuple[Layer, Layer]]) -> list[list[Layer]]:
+def connected(layers: Sequence[PlanLayer], links: Iterable[tuple[PlanLayer, PlanLayer]]) -> list[list[PlanLayer]]:
     """The groups of `layers` that `links` join, each in the order of `layers`."""
     parent = {layer: layer for layer in layers}
 
-    def root(layer: Layer) -> Layer:
+    def root(layer: PlanLayer) -> PlanLayer:
         while parent[layer] is not layer:
             parent[layer] = layer = parent[parent[layer]]
         return layer
@@ -137,21 +137,21 @@ def connected(layers: Sequence[Layer], links: Iterable[tuple[Layer, Layer]]) -> 
     return list(groups.values())
 
 
-def _groups(eligible: Sequence[Layer], network: Network) -> list[list[Layer]]:
+def _groups(eligible: Sequence[PlanLayer], network: Network) -> list[list[PlanLayer]]:
     on_dla = set(eligible)
 
-    def joinable(first: Layer, second: Layer) -> bool:
+    def joinable(first: PlanLayer, second: PlanLayer) -> bool:
         # Below rank 4, TensorRT puts a reshape on the GPU between the two.
         return {first, second} <= on_dla and first.y.batch == second.y.batch and first.y.rank >= 4
 
     # A layer's stage counts the boundaries on the longest way to it, so that one stage can hold no cycle.
-    stage: dict[Layer, int] = {}
+    stage: dict[PlanLayer, int] = {}
     for layer in network.layers:
         steps = (stage[other] + (layer in on_dla and not joinable(other, layer)) for other in network.before(layer))
         stage[layer] = max(steps, default=0)
     edges = [(other, layer) for layer in eligible for other in network.before(layer) if joinable(other, layer)]
     links = [(first, second) for first, second in edges if stage[first] == stage[second]]
-    first_reader: dict[object, Layer] = {}
+    first_reader: dict[object, PlanLayer] = {}
     for layer in eligible:
         for tensor in layer.variables if layer.y.rank >= 4 else ():
             key = (network.producer.get(tensor, tensor), stage[layer], layer.y.batch)
@@ -164,12 +164,12 @@ def _groups(eligible: Sequence[Layer], network: Network) -> list[list[Layer]]:
     return groups
 
 
-def _can_merge(first: Layer, second: Layer, groups: Sequence[Sequence[Layer]], network: Network) -> bool:
+def _can_merge(first: PlanLayer, second: PlanLayer, groups: Sequence[Sequence[PlanLayer]], network: Network) -> bool:
     """Whether every way from the group of `first` to that of `second` is direct."""
     group_of = {layer: group for group in groups for layer in group}
     start, end = set(group_of[first]), set(group_of[second])
     pending = [after for layer in start for after in network.after(layer) if after not in start and after not in end]
-    seen: set[Layer] = set()
+    seen: set[PlanLayer] = set()
     while pending:
         layer = pending.pop()
         if layer in end:
@@ -181,8 +181,8 @@ def _can_merge(first: Layer, second: Layer, groups: Sequence[Sequence[Layer]], n
     return start != end
 
 
-def _fitting_memory(layers: Sequence[Layer], target: Target) -> list[list[Layer]]:
-    pieces: list[list[Layer]] = [[]]
+def _fitting_memory(layers: Sequence[PlanLayer], target: Target) -> list[list[PlanLayer]]:
+    pieces: list[list[PlanLayer]] = [[]]
     used = 0
     for layer in layers:
         if used >= LOCAL_DRAM_BYTES:
@@ -193,7 +193,7 @@ def _fitting_memory(layers: Sequence[Layer], target: Target) -> list[list[Layer]
     return pieces
 
 
-def _subgraph(layers: Sequence[Layer], network: Network) -> Subgraph:
+def _subgraph(layers: Sequence[PlanLayer], network: Network) -> Subgraph:
     inside = set(layers)
     inputs = [tensor for layer in layers for tensor in layer.variables if network.producer.get(tensor) not in inside]
     outputs = [

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from stoker.dla.boards import check_precision, find_board
 from stoker.dla.eligibility import Target, own_violation
-from stoker.dla.network import DLA, GPU, Layer
+from stoker.dla.network import DLA, GPU, PlanLayer
 from stoker.dla.partition import Fallback, Partition, partition
 from stoker.dla.rewrites import Repair, improve
 from stoker.dla.scales import Scales, conformed, without_quantization
@@ -101,7 +101,7 @@ def _placements(nodes: Sequence[SourceNode], placed: Partition, repairs: Sequenc
     return tuple(replace(found[node.name], readers=node.readers) for node in nodes)
 
 
-def _placement(node: SourceNode, layers: Sequence[Layer], placed: Partition, repair: Repair | None) -> Placement:
+def _placement(node: SourceNode, layers: Sequence[PlanLayer], placed: Partition, repair: Repair | None) -> Placement:
     rewrites = repair.rewrites if repair else ()
     fallback = next((placed.fallbacks[layer] for layer in layers if layer in placed.fallbacks), None)
     if fallback:
@@ -113,7 +113,7 @@ def _placement(node: SourceNode, layers: Sequence[Layer], placed: Partition, rep
     return Placement(node.name, node.op, DLA, f"rewritten ({', '.join(rewrites)}){cause}", rewrites=rewrites)
 
 
-def _doubtful(layers: Sequence[Layer]) -> bool:
+def _doubtful(layers: Sequence[PlanLayer]) -> bool:
     """Whether acceptance itself rests on an unconfirmed rule: those on shuffles, reductions and broadcasting."""
     return any(
         layer.op in ("Reshape", "Transpose", "ReduceMax") or len({tensor.shape for tensor in layer.variables}) > 1

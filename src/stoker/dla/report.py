@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from stoker.dla.cost import KERNEL_LAUNCH_SECONDS, SUBMISSION_SECONDS, arithmetic, dla_seconds, gpu_seconds
-from stoker.dla.network import DLA, GPU, Tensor
+from stoker.dla.network import DLA, GPU, PlanTensor
 from stoker.dla.partition import Subgraph
 from stoker.dla.planning import Placement, Plan
 from stoker.dla.rules import GLOBAL_DRAM_BYTES, LOCAL_DRAM_BYTES, MANAGED_SRAM_BYTES
@@ -87,7 +87,7 @@ def _layer(placement: Placement) -> dict[str, Any]:
 
 
 def _loadable(subgraph: Subgraph, plan: Plan) -> dict[str, Any]:
-    def crossing(tensors: tuple[Tensor, ...]) -> list[dict[str, Any]]:
+    def crossing(tensors: tuple[PlanTensor, ...]) -> list[dict[str, Any]]:
         return [
             {"name": tensor.name, "shape": list(tensor.shape), "bytes": tensor.size * plan.target.element_bytes}
             for tensor in tensors

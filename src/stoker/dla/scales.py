@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from stoker.dla.network import DLA, RESHAPES, Layer, Network, Tensor, live_layers
+from stoker.dla.network import DLA, RESHAPES, Network, PlanLayer, PlanTensor, live_layers
 from stoker.dla.partition import Partition
 from stoker.quantize.joins import JOINS, MOST_RATIO, SUMS, Step, mixed_tensors
 
@@ -26,7 +26,7 @@ class Scales:
     """The tensors that get no scale, so that the layers around them run in FP16, each with the reason."""
 
 
-def _range_of(quantize: Layer, dequantize: Layer) -> float | None:
+def _range_of(quantize: PlanLayer, dequantize: PlanLayer) -> float | None:
     """The largest magnitude that survives a pair of nodes with one scale."""
     scale, zero = dequantize.constant(1), dequantize.constant(2)
     if quantize.op != "QuantizeLinear" or scale is None or scale.size != 1 or quantize.y.dtype.name[-4:] != "int8":
@@ -39,8 +39,8 @@ def _range_of(quantize: Layer, dequantize: Layer) -> float | None:
 
 def without_quantization(network: Network) -> Network:
     """The DLA takes no Q/DQ nodes, so each pair gives way to a range. Those of weights have been folded."""
-    merged: dict[Tensor, Tensor] = {}
-    peaks: dict[Tensor, float] = {}
+    merged: dict[PlanTensor, PlanTensor] = {}
+    peaks: dict[PlanTensor, float] = {}
     dropped = set()
     for layer in network.layers:
         quantize = network.producer.get(layer.x) if layer.op == "DequantizeLinear" else None
@@ -57,7 +57,7 @@ def without_quantization(network: Network) -> Network:
         peaks[source] = max(peak, peaks.get(source, 0.0))
         dropped.add(layer)
 
-    def final(tensor: Tensor) -> Tensor:
+    def final(tensor: PlanTensor) -> PlanTensor:
         return final(merged[tensor]) if tensor in merged else tensor
 
     layers = (
@@ -69,7 +69,7 @@ def without_quantization(network: Network) -> Network:
     return replace(network, layers=live_layers(layers, network.outputs), ranges=ranges)
 
 
-def _floats(tensors: tuple[Tensor, ...]) -> list[str]:
+def _floats(tensors: tuple[PlanTensor, ...]) -> list[str]:
     return [tensor.name for tensor in tensors if tensor.dtype.kind == "f"]
 
 
@@ -89,7 +89,7 @@ def _carried(network: Network, given: Mapping[str, float]) -> dict[str, float]:
     return ranges
 
 
-def _sums_channels(layer: Layer) -> bool:
+def _sums_channels(layer: PlanLayer) -> bool:
     """A depthwise convolution does not, nor one that a rewrite wrote to move data."""
     weights = layer.constant(1) if layer.op == "Conv" else None
     if weights is None:
@@ -97,7 +97,7 @@ def _sums_channels(layer: Layer) -> bool:
     return int(np.count_nonzero(weights.reshape(*weights.shape[:2], -1).any(2))) > len(weights)
 
 
-def _final_layers(network: Network) -> set[Layer]:
+def _final_layers(network: Network) -> set[PlanLayer]:
     """Those whose channels reach an output one by one."""
     reaching, found = set(network.outputs), set()
     for layer in reversed(network.layers):
@@ -107,7 +107,7 @@ def _final_layers(network: Network) -> set[Layer]:
     return found
 
 
-def _gains(layer: Layer) -> list[float]:
+def _gains(layer: PlanLayer) -> list[float]:
     """By how much a layer scales each channel of its result."""
     constants = [x.constant for x in layer.operands if x.constant is not None and x.dtype.kind == "f"]
     if layer.op == "Conv" and (weights := layer.constant(1)) is not None:
@@ -131,7 +131,7 @@ def _mixed(network: Network, ranges: Mapping[str, float]) -> dict[str, str]:
     return mixed_tensors(steps, peaks)
 
 
-def _tied(layers: Iterable[Layer], given: Mapping[str, float]) -> dict[str, float]:
+def _tied(layers: Iterable[PlanLayer], given: Mapping[str, float]) -> dict[str, float]:
     """In INT8 a pool, a concatenation and the operands of an element-wise layer each use one range, the largest."""
     ranges, ties = dict(given), []
     for layer in layers:
@@ -172,12 +172,12 @@ def conformed(placed: Partition, given: Mapping[str, float]) -> Scales:
     return Scales({name: ranges[name] or 1.0 for name in names if name in ranges}, withheld)
 
 
-def kept_in_fp16(layer: Layer, scales: Scales) -> str | None:
+def kept_in_fp16(layer: PlanLayer, scales: Scales) -> str | None:
     """Why a layer is kept out of INT8 for the sake of accuracy, if it is."""
     return next((scales.withheld[x.name] for x in layer.outputs + layer.variables if x.name in scales.withheld), None)
 
 
-def runs_in_int8(layer: Layer, ranges: Mapping[str, float]) -> bool:
+def runs_in_int8(layer: PlanLayer, ranges: Mapping[str, float]) -> bool:
     """The DLA raises some operations to FP16, and any layer that lacks a scale."""
     has_scales = all(name in ranges for name in _floats(layer.variables + layer.outputs))
     return has_scales and layer.op not in ("Sigmoid", "Tanh", "LRN")

@@ -11,7 +11,7 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
-from stoker.dla.network import DLA, GPU, Layer, Network, Tensor, live_layers
+from stoker.dla.network import DLA, GPU, Network, PlanLayer, PlanTensor, live_layers
 from stoker.errors import ModelError, OptionError, UnsupportedError
 from stoker.ir.encoded import derived_array
 from stoker.ir.graph import Value
@@ -47,16 +47,16 @@ def read_network(
     if contradictions := [problem for problem in found.problems if not problem.is_unsupported]:
         raise error_for(contradictions)
     facts = facts_of(found)
-    tensors: dict[ir.Value, Tensor] = {}
+    tensors: dict[ir.Value, PlanTensor] = {}
 
-    def tensor(value: ir.Value) -> Tensor:
+    def tensor(value: ir.Value) -> PlanTensor:
         if value not in tensors:
             name = value.name or ""
             if known := facts.get(name):
-                tensors[value] = Tensor(name, known.dtype, known.shape, known.constant)
+                tensors[value] = PlanTensor(name, known.dtype, known.shape, known.constant)
             else:
                 sizes = None if value.shape is None else (None,) * len(value.shape)
-                tensors[value] = Tensor(name, (value.dtype or ir.DataType.FLOAT).numpy(), sizes)
+                tensors[value] = PlanTensor(name, (value.dtype or ir.DataType.FLOAT).numpy(), sizes)
         return tensors[value]
 
     names = _unique_names(graph)
@@ -82,7 +82,7 @@ def read_network(
         opset = model.opset_imports.get(node.domain, 1)
         op = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
         layers.append(
-            Layer(name, op, tuple(operands), outputs, attributes, opset, name, pin, False, node.domain, captured)
+            PlanLayer(name, op, tuple(operands), outputs, attributes, opset, name, pin, False, node.domain, captured)
         )
     results = tuple(tensor(value) for value in graph.outputs)
     network = Network(
@@ -95,12 +95,12 @@ def read_network(
     return network, tuple(nodes)
 
 
-def _fold_weights(node: ir.Node, found: Survey, tensors: dict[ir.Value, Tensor]) -> None:
+def _fold_weights(node: ir.Node, found: Survey, tensors: dict[ir.Value, PlanTensor]) -> None:
     """The importer keeps weights as bytes, for integer kernels. The DLA's builder wants the numbers."""
     result = found.items.get(node.outputs[0])
     array = derived_array(result) if isinstance(result, Value) else None
     if array is not None:
-        tensors[node.outputs[0]] = Tensor(node.outputs[0].name or "", array.dtype, array.shape, array)
+        tensors[node.outputs[0]] = PlanTensor(node.outputs[0].name or "", array.dtype, array.shape, array)
 
 
 def _modernised(model: ir.Model) -> ir.Model:

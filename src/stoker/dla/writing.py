@@ -8,7 +8,7 @@ import onnx
 import onnx_ir
 from onnx import helper
 
-from stoker.dla.network import Layer, Network, Tensor
+from stoker.dla.network import Network, PlanLayer, PlanTensor
 from stoker.errors import UnsupportedError
 from stoker.onnx.writing import GraphBuilder, value_info
 
@@ -28,7 +28,7 @@ def to_model(network: Network) -> onnx.ModelProto:
     return model
 
 
-def to_node(layer: Layer) -> onnx.NodeProto:
+def to_node(layer: PlanLayer) -> onnx.NodeProto:
     inputs = [tensor.name if tensor else "" for tensor in layer.inputs]
     op = layer.op.rpartition(".")[2]
     node = helper.make_node(op, inputs, [tensor.name for tensor in layer.outputs], layer.name, domain=layer.domain)
@@ -36,11 +36,11 @@ def to_node(layer: Layer) -> onnx.NodeProto:
     return node
 
 
-def _constant(layer: Layer, role: str, value: np.ndarray) -> Tensor:
-    return Tensor(f"{layer.name}/{role}", value.dtype, value.shape, value)
+def _constant(layer: PlanLayer, role: str, value: np.ndarray) -> PlanTensor:
+    return PlanTensor(f"{layer.name}/{role}", value.dtype, value.shape, value)
 
 
-def in_opset(layer: Layer, opset: int) -> Iterator[Layer]:
+def in_opset(layer: PlanLayer, opset: int) -> Iterator[PlanLayer]:
     """Layers that mean in `opset` what `layer` means in its own."""
     if layer.domain:
         yield layer
@@ -50,7 +50,7 @@ def in_opset(layer: Layer, opset: int) -> Iterator[Layer]:
         yield _respelled(layer, opset)
 
 
-def _softmax_along_last_axis(layer: Layer) -> Iterator[Layer]:
+def _softmax_along_last_axis(layer: PlanLayer) -> Iterator[PlanLayer]:
     # Before opset 13 softmax normalises every axis from `axis` onwards. The two meanings agree on the last axis.
     old = layer.opset < _SINGLE_AXIS_SOFTMAX
     axis, x = layer.axis(1 if old else -1), layer.x
@@ -61,14 +61,14 @@ def _softmax_along_last_axis(layer: Layer) -> Iterator[Layer]:
         raise UnsupportedError(f"cannot change the opset of '{layer.name}' ({layer.op}), whose axis is not the last.")
     order = list(range(x.rank))
     order[axis], order[-1] = order[-1], order[axis]
-    before, after = (Tensor(f"{layer.name}/{role}", x.dtype, None) for role in ("swapped", "normalised"))
+    before, after = (PlanTensor(f"{layer.name}/{role}", x.dtype, None) for role in ("swapped", "normalised"))
     swap = replace(layer, op="Transpose", attributes={"perm": order})
     yield replace(swap, name=f"{layer.name}/swap", outputs=(before,))
     yield replace(layer, inputs=(before,), outputs=(after,), attributes={"axis": x.rank - 1})
     yield replace(swap, name=f"{layer.name}/swap_back", inputs=(after,))
 
 
-def _respelled(layer: Layer, opset: int) -> Layer:
+def _respelled(layer: PlanLayer, opset: int) -> PlanLayer:
     problem = f"'{layer.name}' ({layer.op}) cannot be written in opset {opset}"
     advice = f"Export the model from its framework with opset {opset}."
     try:

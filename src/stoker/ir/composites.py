@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from stoker.ir import functions, shaping
 from stoker.ir.dtypes import working_dtype
 from stoker.ir.graph import Primitive, Value
-from stoker.ir.narrow import convert
+from stoker.ir.low_precision import convert
 from stoker.ir.primitives import Conv, MatMul, Softmax
 from stoker.ir.sizes import Size
 

@@ -184,7 +184,7 @@ def _sort(x: Array, count: int, descending: bool) -> Array:
     return np.argsort(x, axis=1, kind="stable")[:, :count]
 
 
-def _suppress(boxes: Array, scores: Array, overlap: Array, floor: Array, count: int) -> Array:
+def _nms(boxes: Array, scores: Array, overlap: Array, floor: Array, count: int) -> Array:
     taken = np.full((*scores.shape[:2], count), -1, INT64)
     for group, label in np.ndindex(scores.shape[:2]):
         low, high = boxes[group, :, :2], boxes[group, :, 2:]
@@ -298,9 +298,9 @@ def _result(primitive: Primitive, inputs: Sequence[Array], bindings: Bindings) -
             return _ufunc(op).accumulate(x, 1, x.dtype).astype(inputs[0].dtype)
         case p.Sort(count, descending):
             return _sort(widened(inputs[0]), _number(count, bindings), descending)
-        case p.Suppress(count):
+        case p.NMS(count):
             boxes, scores, overlap, floor = inputs
-            return _suppress(boxes, scores, overlap, floor, _number(count, bindings))
+            return _nms(boxes, scores, overlap, floor, _number(count, bindings))
         case p.MatMul(dtype):
             return np.asarray(_for_products(inputs[0]) @ _for_products(inputs[1])).astype(dtype, copy=False)
         case p.Conv():

@@ -201,7 +201,7 @@ class Sort(Primitive):
 
 
 @dataclass(frozen=True)
-class Suppress(Primitive):
+class NMS(Primitive):
     """Greedy non-maximum suppression of `(boxes[G, N, 4], scores[G, C, N], overlap[], floor[])`, all float32.
 
     A box is its two low coordinates, then its two high ones. For each (G, C) this takes the best remaining score above

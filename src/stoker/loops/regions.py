@@ -82,7 +82,7 @@ class Region(abc.ABC):
       it lies, in its own type, so that a first layer can read it directly or arrange it as it likes.
     - Attention: `q`, `k` and `v` have stride 1 along their last axis. Its terms are no operands, but part of `scores`.
       For a few queries, `k` and `v` may lie in float32 though they are multiplied in FP16.
-    - Sort, Suppress, PrefixScan: row-major. So is their `result`, which they write themselves: they have no epilogue.
+    - Sort, NMS, PrefixScan: row-major. So is their `result`, which they write themselves: they have no epilogue.
 
     An operand may be one of the model's inputs, and the epilogue may store to an output; see `Buffer.is_aligned`.
     """
@@ -138,7 +138,7 @@ class Region(abc.ABC):
     @property
     @abc.abstractmethod
     def nests(self) -> tuple[Nest, ...]:
-        """The region as plain loops, to run in turn. Sort, Suppress and Loop have none: each target has a kernel."""
+        """The region as plain loops, to run in turn. Sort, NMS and Loop have none: each target has a kernel."""
 
     @property
     @abc.abstractmethod

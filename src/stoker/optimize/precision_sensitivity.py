@@ -25,7 +25,7 @@ def indices_and_phases(graph: Graph, operands: Container[Value]) -> set[Value]:
 
     def needs_every_digit(node: Node) -> bool:
         is_index = _is_map(node, "cast") and node.output.dtype.kind in "iu" and node.output.dtype.itemsize > 2
-        return is_index or isinstance(node.primitive, p.Suppress) or _is_map(node, "floor", "ceil", "sin", "cos", "rem")
+        return is_index or isinstance(node.primitive, p.NMS) or _is_map(node, "floor", "ceil", "sin", "cos", "rem")
 
     return upstream_of(graph, needs_every_digit, lambda n: not (is_anchor(n) or any(x in operands for x in n.outputs)))
 

@@ -156,7 +156,7 @@ class SideBySide(NestRegion):
 
 
 class RowRegion(_Region):
-    """A Sort, Suppress or PrefixScan."""
+    """A Sort, NMS or PrefixScan."""
 
     def __init__(
         self, node: Node, operands: Sequence[Operand], placement: Placement, hints: Mapping[Symbol, int]

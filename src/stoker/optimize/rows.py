@@ -121,6 +121,6 @@ def _crossed_axes(node: Node) -> list[Sequence[int]]:
             return [[rank - 1], [rank - 2, rank - 1]]
         case p.Conv():
             return [range(1, rank), everything]
-        case p.Attention() | p.Suppress() | p.Sort() | p.PrefixScan():
+        case p.Attention() | p.NMS() | p.Sort() | p.PrefixScan():
             return [everything[2 if isinstance(primitive, p.Attention) else 1 :]] * len(node.inputs)
     return [everything] * len(node.inputs)

@@ -253,7 +253,7 @@ class _Scheduler:
             return
         if value in self.fusion.epilogues:
             region = self._anchored(self.fusion.epilogues[value])
-        elif isinstance(primitive, p.Sort | p.Suppress | p.PrefixScan):
+        elif isinstance(primitive, p.Sort | p.NMS | p.PrefixScan):
             operands = [regions.operand(x, x.dtype, self._dense(x), self.memory) for x in node.inputs]
             wanted = self.reserved.get(value)
             if wanted is None or not layout.is_dense(wanted):

@@ -16,7 +16,7 @@ from stoker.ir.sizes import Symbol
 from stoker.loops.buffers import Buffer, Storage
 from stoker.loops.steps import Barrier, Check, Layer, Read, Reuse, Step
 from stoker.plan.lifetimes import Overlap, mentioned_buffers
-from stoker.plan.memory import usual_value
+from stoker.plan.memory import hinted_value
 
 REACH = 32
 """A layer follows all that come further than this before it, which bounds the memory that overlapping takes."""
@@ -38,7 +38,7 @@ def find_branches(steps: Sequence[Step], hints: Mapping[Symbol, int], room: int)
     """A layer with more than `room` results keeps the processor busy, and runs alone."""
 
     def is_large(layer: Layer) -> bool:
-        return usual_value(sizes.total(sizes.product(each.placement.shape) for each in layer.tensors), hints) > room
+        return hinted_value(sizes.total(sizes.product(each.placement.shape) for each in layer.tensors), hints) > room
 
     branches, first = Branches(), 0
     for _, group in itertools.groupby(steps if room else (), _may_overlap):

@@ -10,7 +10,7 @@ from stoker.ir.sizes import Size, Symbol
 from stoker.loops.buffers import Buffer, Storage
 from stoker.loops.steps import Layer
 from stoker.plan.lifetimes import launched_buffers
-from stoker.plan.memory import usual_value
+from stoker.plan.memory import hinted_value
 from stoker.runtime.tables import TensorInfo
 
 
@@ -29,12 +29,12 @@ def describe_tensor(tensor: TensorInfo) -> dict[str, Any]:
 def describe_layers(layers: Sequence[Layer], hints: Mapping[Symbol, int]) -> list[dict[str, Any]]:
     """Amounts, and the tactic named first, are those of the sizes that the engine was tuned for."""
     known: dict[Buffer, list[TensorInfo]] = {}
-    usual: dict[Size, int] = {}
+    hinted: dict[Size, int] = {}
 
     def amount(size: Size) -> int:
-        if size not in usual:
-            usual[size] = usual_value(size, hints)
-        return usual[size]
+        if size not in hinted:
+            hinted[size] = hinted_value(size, hints)
+        return hinted[size]
 
     described: list[dict[str, Any]] = []
     writers: dict[Buffer, list[int]] = {}

@@ -95,7 +95,7 @@ def _promises(node: Node) -> Iterator[Size]:
             yield int(list(map(len, shapes)) == [2])
         case p.Sort(count):
             yield less_equal(count, shapes[0][1]) * (len(shapes[0]) == 2)
-        case p.Suppress():
+        case p.NMS():
             yield int([dtype.name for dtype in dtypes] == ["float32"] * 4 and list(map(len, shapes)) == [3, 3, 0, 0])
             yield _same(shapes[0], (shapes[1][0], shapes[1][2], 4))
         case p.Conv(strides, dilations, before, after, groups):

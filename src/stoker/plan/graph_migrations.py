@@ -26,8 +26,13 @@ def _attention_with_a_bias(node: Json) -> None:
     node["fields"]["mods"] = [{"op": "add", "place": 0} for _ in node["inputs"][3:]]
 
 
+def _renamed_nms(node: Json) -> None:
+    node["primitive"] = "NMS"
+
+
 _NODES_OF_VERSION_1: dict[str, Callable[[Json], None]] = {
     "Attention": _attention_with_a_bias,
+    "Suppress": _renamed_nms,
 }
 """By the name that a primitive had, a function that edits its node in place."""
 

@@ -19,7 +19,7 @@ from stoker.plan.lifetimes import Lifetime, Overlap, share
 from stoker.runtime.abi import Space, Word
 
 
-def usual_value(size: Size, hints: Mapping[Symbol, int]) -> int:
+def hinted_value(size: Size, hints: Mapping[Symbol, int]) -> int:
     return sizes.evaluate(size, {symbol: hints.get(symbol, 1) for symbol in sizes.symbols_of([size])})
 
 
@@ -33,7 +33,7 @@ class Memory:
     ) -> None:
         self.addresses: dict[Buffer, Operand] = {}
         self.blocks: dict[Buffer, int] = {}
-        self.usual_bytes = 0
+        self.hinted_bytes = 0
         self._exchanging: set[tuple[Buffer, Buffer]] = set()
         self._hints, self._rooms, self._overlaps = hints, rooms, overlaps
 
@@ -44,9 +44,9 @@ class Memory:
         return self._rooms.get(buffer, buffer.nbytes)
 
     def _largest_first(self, buffers: Sequence[Buffer], lifetimes: Mapping[Buffer, Lifetime]) -> list[list[Buffer]]:
-        usual = {count: usual_value(count, self._hints) for count in set(map(self._bytes, buffers))}
-        groups = share(sorted(buffers, key=lambda buffer: -usual[self._bytes(buffer)]), lifetimes, self._overlaps)
-        self.usual_bytes += sum(aligned(usual[self._bytes(group[0])]) for group in groups)
+        hinted = {count: hinted_value(count, self._hints) for count in set(map(self._bytes, buffers))}
+        groups = share(sorted(buffers, key=lambda buffer: -hinted[self._bytes(buffer)]), lifetimes, self._overlaps)
+        self.hinted_bytes += sum(aligned(hinted[self._bytes(group[0])]) for group in groups)
         return groups
 
     def place_in_blocks(self, run: Emitter, buffers: Sequence[Buffer], lifetimes: Mapping[Buffer, Lifetime]) -> None:

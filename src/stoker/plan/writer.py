@@ -238,7 +238,7 @@ def _write_target(
         "machine": entry.machine,
         "features": entry.features,
         "abi": entry.abi,
-        "memory": {"weights": weight_bytes, "arena": run.memory.usual_bytes, "code": len(entry.code)},
+        "memory": {"weights": weight_bytes, "arena": run.memory.hinted_bytes, "code": len(entry.code)},
         "in_place": {output.name: reuse.source.name for output, reuse in run.reuses.items()},
         "layers": describe_layers(run.layers, program.hints),
     }

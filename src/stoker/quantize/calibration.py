@@ -11,7 +11,7 @@ import onnx_ir
 
 from stoker.errors import ModelError
 from stoker.ir.dtypes import FLOAT32, FLOATS, Array
-from stoker.quantize.layers import Layer
+from stoker.quantize.layers import QuantizedLayer
 from stoker.quantize.nesting import tapped
 from stoker.quantize.samples import Samples, read_samples
 from stoker.quantize.statistics import PERCENTILE, Channels, Histogram
@@ -44,7 +44,12 @@ class Calibration:
 
 
 def measure(
-    model: onnx_ir.Model, samples: Samples, build: Builder, *, tensors: Iterable[str] = (), layers: Iterable[Layer] = ()
+    model: onnx_ir.Model,
+    samples: Samples,
+    build: Builder,
+    *,
+    tensors: Iterable[str] = (),
+    layers: Iterable[QuantizedLayer] = (),
 ) -> Calibration:
     """Stream the samples once. Each of `tensors` gets a histogram, and each layer's input its channels' statistics.
 

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from stoker.ir.dtypes import FLOAT16, FLOAT32, INT8, Array, DType, dtype_named
-from stoker.ir.narrow import FLOAT8
-from stoker.quantize.layers import Layer
+from stoker.ir.low_precision import FLOAT8
+from stoker.quantize.layers import QuantizedLayer
 from stoker.quantize.statistics import Channels
 
 _STEPS = 255
@@ -74,7 +74,7 @@ def _by_group(vector: Array, blocks: Array) -> Array:
 class _Weights:
     """What the estimate of error needs from a layer's weights."""
 
-    def __init__(self, layer: Layer) -> None:
+    def __init__(self, layer: QuantizedLayer) -> None:
         blocks = layer.blocks
         self.taps = blocks.shape[3]
         self.peaks = np.abs(blocks).max(3, keepdims=True)
@@ -91,7 +91,7 @@ class _Weights:
 
 
 def best_encoding(
-    layers: Sequence[Layer], channels: Channels, threshold: float, dtype: DType
+    layers: Sequence[QuantizedLayer], channels: Channels, threshold: float, dtype: DType
 ) -> tuple[Encoding, float]:
     """The encoding with the least estimated noise for the layers that share an activation, and that noise.
 
@@ -124,7 +124,7 @@ class QuantizedWeights:
 
 
 def quantize_weights(
-    layer: Layer, encoding: Encoding, channels: Channels | None, *, in_pairs: bool
+    layer: QuantizedLayer, encoding: Encoding, channels: Channels | None, *, in_pairs: bool
 ) -> QuantizedWeights:
     """Symmetric bytes with a step for each output channel.
 

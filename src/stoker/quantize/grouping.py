@@ -13,13 +13,13 @@ from stoker.onnx.trial import Facts
 from stoker.quantize.calibration import Calibration
 from stoker.quantize.encodings import best_encoding, encoding_of_range
 from stoker.quantize.insertion import Group
-from stoker.quantize.layers import Layer, is_never_negative
+from stoker.quantize.layers import QuantizedLayer, is_never_negative
 
 _log = logging.getLogger("stoker")
 
 
 def group_layers(
-    layers: Mapping[Layer, DType],
+    layers: Mapping[QuantizedLayer, DType],
     facts: Mapping[str, Facts],
     *,
     ranges: Mapping[str, float],
@@ -27,7 +27,7 @@ def group_layers(
     method: str,
 ) -> list[Group]:
     """A range that the user gave comes before the samples. A layer with neither stays in floating point."""
-    sharing: defaultdict[tuple[str, int, DType, object], list[Layer]] = defaultdict(list)
+    sharing: defaultdict[tuple[str, int, DType, object], list[QuantizedLayer]] = defaultdict(list)
     for layer, dtype in layers.items():
         sharing[layer.activation, layer.channel_axis, dtype, layer.node.graph].append(layer)
     groups, left_out = [], []

@@ -10,11 +10,11 @@ import numpy as np
 import onnx_ir
 
 from stoker.ir.dtypes import FLOAT32, UINT8
-from stoker.ir.narrow import FLOAT8
+from stoker.ir.low_precision import FLOAT8
 from stoker.onnx.definitions import node_name
 from stoker.onnx.writing import GraphBuilder
 from stoker.quantize.encodings import Encoding, quantize_weights
-from stoker.quantize.layers import Layer
+from stoker.quantize.layers import QuantizedLayer
 from stoker.quantize.nesting import values_of
 from stoker.quantize.statistics import Channels
 
@@ -28,7 +28,7 @@ _READS_BYTES_TOO = ("Add", "Sum")
 class Group:
     """The layers that read one activation as bytes."""
 
-    layers: tuple[Layer, ...]
+    layers: tuple[QuantizedLayer, ...]
     encoding: Encoding
     channels: Channels | None = None
     noise: float = 0.0
@@ -86,7 +86,7 @@ class _Writer(GraphBuilder):
             for node, place in others:
                 self._connect(node, place, x)
 
-    def _quantize_weights(self, layer: Layer, node: onnx_ir.Node, group: Group) -> None:
+    def _quantize_weights(self, layer: QuantizedLayer, node: onnx_ir.Node, group: Group) -> None:
         weights = quantize_weights(layer, group.encoding, group.channels, in_pairs=self._in_pairs)
         self.prefix = node.name = node_name(layer.node)
         operands = map(self.constant, (weights.codes, weights.steps, np.zeros(len(weights.steps), weights.codes.dtype)))

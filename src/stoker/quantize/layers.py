@@ -18,7 +18,7 @@ _MOST_STEM_CHANNELS = 4
 
 
 @dataclass(frozen=True, eq=False)
-class Layer:
+class QuantizedLayer:
     """A Conv, Gemm or MatMul of an activation by constant float32 weights."""
 
     node: onnx_ir.Node
@@ -64,11 +64,11 @@ class Layer:
         return bool(depth >= _LEAST_DEPTH)
 
 
-def find_layers(model: onnx_ir.Model, facts: Mapping[str, Facts]) -> list[Layer]:
+def find_layers(model: onnx_ir.Model, facts: Mapping[str, Facts]) -> list[QuantizedLayer]:
     return [layer for node in model.graph.all_nodes() if (layer := _layer_at(node, facts)) is not None]
 
 
-def _layer_at(node: onnx_ir.Node, facts: Mapping[str, Facts]) -> Layer | None:
+def _layer_at(node: onnx_ir.Node, facts: Mapping[str, Facts]) -> QuantizedLayer | None:
     if node.op_type not in ("Conv", "Gemm", "MatMul") or node.domain:
         return None
     names = [value.name or "" for value in node.inputs if value is not None]
@@ -83,7 +83,7 @@ def _layer_at(node: onnx_ir.Node, facts: Mapping[str, Facts]) -> Layer | None:
         return None
     if (node.op_type != "Conv" and w.constant.ndim != 2) or not np.isfinite(w.constant).all():
         return None
-    return Layer(node, names[0], len(x.shape), w.constant, rest[0].constant if rest else None)
+    return QuantizedLayer(node, names[0], len(x.shape), w.constant, rest[0].constant if rest else None)
 
 
 def activations(values: Iterable[onnx_ir.Value | None], facts: Mapping[str, Facts]) -> list[str]:

@@ -282,7 +282,7 @@ class Context:
         if self.program.gpu is not None:
             with self.program.gpu as gpu:
                 gpu.synchronize(stream)
-        return RunError(f"an earlier run failed on the GPU, and its outputs were spoiled: {self.state.take_fault()}")
+        return RunError(f"an earlier run failed on the GPU, and its outputs were poisoned: {self.state.take_fault()}")
 
     def synchronize(self, stream: int = 0) -> None:
         """Waits for the runs queued on this stream, and raises if one has failed."""

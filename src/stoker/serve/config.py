@@ -157,7 +157,7 @@ class Config:
         """By output, the input that it feeds."""
         return {each.output_name: each.input_name for each in self.settings.sequence_batching.state}
 
-    def narrow(self, limits: Limits) -> Limits:
+    def restrict(self, limits: Limits) -> Limits:
         """The server's limits, with those that the file gives for sequences."""
         batching = self.settings.sequence_batching
         return replace(

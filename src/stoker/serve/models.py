@@ -134,7 +134,7 @@ class Repository:
         def model(name: str, number: int) -> Model:
             engine = engines[name][number]
             config = (configs or {}).get(name)
-            own = config.narrow(limits) if config else limits
+            own = config.restrict(limits) if config else limits
             return Model(name, str(number), engine, Interface.of(engine, limits, config), own, self.metrics)
 
         self._models = {

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from stoker.ir import sizes
-from stoker.ir.primitives import Loop, Sort, Suppress
+from stoker.ir.primitives import NMS, Loop, Sort
 from stoker.ir.sizes import Symbol
 from stoker.loops.hints import size_hint
 from stoker.loops.kernels import Candidate, Kernel, Launch, Target
@@ -115,7 +115,7 @@ class Chooser:
             hints, limit = self.points[point].hints, self.tuning.workspace
             if len(run) == 1:
                 offered = list(self.target.candidates(run[0], hints))
-                resort = [] if isinstance(run[0].anchor, Sort | Suppress | Loop) else [self._plain(run[0])]
+                resort = [] if isinstance(run[0].anchor, Sort | NMS | Loop) else [self._plain(run[0])]
             else:
                 offered = list(self.target.joint_candidates(run, hints))
                 resort = [self._separately(run)] if offered else []
@@ -215,12 +215,12 @@ class Chooser:
         usual = next((each for each in task.candidates if each.name == winner.name), None)
         if usual and not task.is_timed and usual.cost <= _WORTH_ANOTHER_KERNEL * task.candidates[0].cost:
             task.candidates.sort(key=lambda candidate: candidate is not usual)
-        usual_weights = weights_of(winner.launches())
+        winners_weights = weights_of(winner.launches())
         most = self.target.candidates_at_level[max(self.tuning.level - 1, 0)] if task.is_timed else 1
         for candidate in list(task.candidates):
             if task.candidates.index(candidate) >= most:
                 task.skip(candidate, SLOW_ESTIMATE)
-            elif not weights_of(task.launches(candidate)).keys() <= usual_weights.keys():
+            elif not weights_of(task.launches(candidate)).keys() <= winners_weights.keys():
                 task.skip(candidate, "it would need a second copy of the weights")
 
     def _is_worth_timing(self, run: Run, point: int) -> bool:

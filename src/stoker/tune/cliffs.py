@@ -89,7 +89,7 @@ def _roofline_reason(chooser: Chooser, run: Run, total: float) -> str | None:
     if task is None or task.seconds is None or task.seconds < _LEAST_SHARE_OF_TIME * total:
         return None
     main = next((region for region in run if region.anchor is not None), run[0])
-    if isinstance(main.anchor, p.Sort | p.Suppress | p.PrefixScan):
+    if isinstance(main.anchor, p.Sort | p.NMS | p.PrefixScan):
         return None
     operations_rate, bytes_rate = chooser.target.roofline(main.precision)
     work = size_hint(sizes.total(operations(region) for region in run if region.anchor), hints)

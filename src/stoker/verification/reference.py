@@ -13,7 +13,7 @@ import onnx_ir
 
 from stoker.ir.dtypes import Array
 from stoker.ir.evaluate import EvaluationError, evaluate
-from stoker.ir.primitives import Sort, Suppress
+from stoker.ir.primitives import NMS, Sort
 from stoker.onnx.importer import import_model
 from stoker.onnx.writing import GraphBuilder
 from stoker.runtime import StokerError
@@ -88,7 +88,7 @@ class Reference:
                 f"neither onnxruntime nor NumPy can run the {node.op_type} node that gives '{names[0]}': {error}"
             ) from None
         self.stood_in_for[node.op_type] = None
-        if "nms" in node.op_type.lower() or any(isinstance(each.primitive, Sort | Suppress) for each in graph.walk()):
+        if "nms" in node.op_type.lower() or any(isinstance(each.primitive, Sort | NMS) for each in graph.walk()):
             self.sorted.update(names)
         return dict(zip(names, map(np.asarray, results), strict=True))
 

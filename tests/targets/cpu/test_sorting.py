@@ -3,9 +3,9 @@ import pytest
 
 from stoker.ir import dtypes
 from stoker.ir.evaluate import evaluate_primitive
-from stoker.ir.primitives import Sort, Suppress
+from stoker.ir.primitives import NMS, Sort
 from stoker.loops.buffers import Buffer, whole
-from stoker.targets.cpu.nms import suppress_launch
+from stoker.targets.cpu.nms import nms_launch
 from stoker.targets.cpu.sorting import sort_launch
 from stoker.targets.cpu.target import CpuTarget
 from tests.support.native import HOST
@@ -40,4 +40,4 @@ def test_suppress_takes_boxes_greedily(boxes, count, floor):
     scores = random.integers(0, 200, (2, 3, boxes)) / 200
     scores[:, :, 3:48:9] = [np.nan, -0.0, np.inf, -np.inf, -1][: boxes and 5]
     arrays = [np.array(each, np.float32) for each in (corners, scores, 0.2, floor)]
-    assert_matches(Suppress(count), lambda *at: suppress_launch(HOST, *at), arrays)
+    assert_matches(NMS(count), lambda *at: nms_launch(HOST, *at), arrays)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from stoker.ir import functions, shaping
-from stoker.ir.narrow import FLOAT8, convert
+from stoker.ir.low_precision import FLOAT8, convert
 from stoker.ir.primitives import Attention, MatMul, ScoreMod
 from stoker.ir.trace import constant, emit
 from stoker.onnx.ops.quantization import dequantize_linear

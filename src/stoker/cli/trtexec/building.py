@@ -154,8 +154,8 @@ def _all_bounds(
 
 
 def _bounds(tensor: trt.ITensor, given: Mapping[str, Mapping[str, Shape]], for_run: Mapping[str, Shape]) -> list[Shape]:
-    least, usual, most = found = [lookup(given.get(flag, {}), tensor.name) for flag in BOUNDS]
-    filler = next((each for each in (usual, most, least, lookup(for_run, tensor.name)) if each is not None), None)
+    least, optimum, most = found = [lookup(given.get(flag, {}), tensor.name) for flag in BOUNDS]
+    filler = next((each for each in (optimum, most, least, lookup(for_run, tensor.name)) if each is not None), None)
     if filler is None:
         declared = [-1] * trt.volume(tensor.shape) if tensor.is_shape_tensor else tensor.shape
         filler = tuple(1 if size < 0 else size for size in declared)

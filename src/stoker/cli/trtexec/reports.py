@@ -120,8 +120,8 @@ def report_engine(engine: trt.ICudaEngine, options: Options) -> None:
         save_atomically(options["exportLayerInfo"], [text.encode(), b"\n"])
     for profile in range(engine.num_optimization_profiles if options["dumpOptimizationProfile"] else 0):
         for binding in (binding for binding in engine._description.bindings if binding.is_input):
-            least, usual, most = map(spelled, engine._description.input_range(binding, profile))
-            log.info(f"Model input {binding.name} (profile {profile}): min={least}, opt={usual}, max={most}")
+            least, optimum, most = map(spelled, engine._description.input_range(binding, profile))
+            log.info(f"Model input {binding.name} (profile {profile}): min={least}, opt={optimum}, max={most}")
 
 
 def _numbers(array: Array) -> list[Any]:

@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from stoker.dla.network import RESHAPES, Layer, Network, Tensor, live_layers
+from stoker.dla.network import RESHAPES, Network, PlanLayer, PlanTensor, live_layers
 from stoker.dla.rewrites.draft import integers
 
 
 def cancel_adapters(network: Network) -> Network:
-    same: dict[Tensor | None, Tensor] = {}
-    producer: dict[Tensor, Layer] = {}
+    same: dict[PlanTensor | None, PlanTensor] = {}
+    producer: dict[PlanTensor, PlanLayer] = {}
     layers = []
     for layer in network.layers:
         if any(tensor in same for tensor in layer.inputs):
@@ -22,13 +22,13 @@ def cancel_adapters(network: Network) -> Network:
     return replace(network, layers=live_layers(layers, network.outputs))
 
 
-def _plain_reshape(layer: Layer) -> bool:
+def _plain_reshape(layer: PlanLayer) -> bool:
     # A pinned reshape, or one across the batch, stays a layer of its own.
     static = layer.op in RESHAPES and layer.x.static and layer.y.static
     return static and (layer.adapter or (not layer.pin and layer.x.shape[:1] == layer.y.shape[:1]))
 
 
-def _merge_reshapes(layer: Layer, producer: dict[Tensor, Layer]) -> Layer:
+def _merge_reshapes(layer: PlanLayer, producer: dict[PlanTensor, PlanLayer]) -> PlanLayer:
     if not _plain_reshape(layer):
         return layer
     origin, adapted = layer.x, layer.adapter
@@ -36,11 +36,11 @@ def _merge_reshapes(layer: Layer, producer: dict[Tensor, Layer]) -> Layer:
         origin, adapted = earlier.x, adapted or earlier.adapter
     if not adapted or origin is layer.x:
         return layer
-    shape = Tensor(f"{layer.name}/shape", integers(0).dtype, (layer.y.rank,), integers(layer.y.shape))
+    shape = PlanTensor(f"{layer.name}/shape", integers(0).dtype, (layer.y.rank,), integers(layer.y.shape))
     return replace(layer, op="Reshape", inputs=(origin, shape), attributes={})
 
 
-def _undone(layer: Layer, producer: dict[Tensor, Layer]) -> tuple[Tensor, ...] | None:
+def _undone(layer: PlanLayer, producer: dict[PlanTensor, PlanLayer]) -> tuple[PlanTensor, ...] | None:
     """Earlier tensors that equal the outputs of `layer`."""
     if not layer.adapter:
         return None

@@ -2,20 +2,20 @@
 
 import numpy as np
 
-from stoker.dla.network import Layer, Tensor
+from stoker.dla.network import PlanLayer, PlanTensor
 from stoker.dla.rewrites.draft import Draft, rewrite
 
 # The weights grow with the square of the axis, and beyond this they cost more than the GPU layer that they replace.
 _LONGEST_AXIS = 2048
 
 
-def _mixable(x: Tensor, axis: int) -> bool:
+def _mixable(x: PlanTensor, axis: int) -> bool:
     return (
         x.dtype.kind == "f" and x.constant is None and 2 <= x.rank <= 4 and axis > 0 and x.shape[axis] <= _LONGEST_AXIS
     )
 
 
-def _mix(draft: Draft, x: Tensor, axis: int, matrix: np.ndarray) -> Tensor:
+def _mix(draft: Draft, x: PlanTensor, axis: int, matrix: np.ndarray) -> PlanTensor:
     """Applies `matrix` along `axis`. The result has rank 4."""
     lifted = draft.reshape(x, x.shape + (1,) * (4 - x.rank))
     weights = matrix.astype(x.dtype)[:, :, None, None]
@@ -29,7 +29,7 @@ def _along(array: np.ndarray, axis: int) -> np.ndarray | None:
 
 
 @rewrite("Concat", faults=["concat.axis"])
-def concat_along_channels(layer: Layer, draft: Draft) -> Tensor | None:
+def concat_along_channels(layer: PlanLayer, draft: Draft) -> PlanTensor | None:
     axis = layer.axis(0)
     if layer.y.rank != 4 or axis == 0:
         return None
@@ -37,7 +37,7 @@ def concat_along_channels(layer: Layer, draft: Draft) -> Tensor | None:
 
 
 @rewrite("Gather", "GatherElements", "GatherND")
-def gather_as_convolution(layer: Layer, draft: Draft) -> Tensor | None:
+def gather_as_convolution(layer: PlanLayer, draft: Draft) -> PlanTensor | None:
     """Picking constant positions along one axis is a product with rows of the identity."""
     x, indices, axis = layer.x, layer.constant(1), layer.axis(0)
     if layer.op == "GatherND":
@@ -53,7 +53,7 @@ def gather_as_convolution(layer: Layer, draft: Draft) -> Tensor | None:
 
 
 @rewrite("ScatterElements")
-def scatter_as_convolution(layer: Layer, draft: Draft) -> Tensor | None:
+def scatter_as_convolution(layer: PlanLayer, draft: Draft) -> PlanTensor | None:
     """The data with the written slices masked out, plus the updates spread to their places."""
     x, indices, updates, axis = layer.x, layer.constant(1), layer.operands[2], layer.axis(0)
     if indices is None or layer.attributes.get("reduction", "none") != "none" or not _mixable(updates, axis):
@@ -68,7 +68,7 @@ def scatter_as_convolution(layer: Layer, draft: Draft) -> Tensor | None:
 
 
 @rewrite("Where")
-def where_as_convolution(layer: Layer, draft: Draft) -> Tensor | None:
+def where_as_convolution(layer: PlanLayer, draft: Draft) -> PlanTensor | None:
     """A constant condition along one axis picks from the concatenation of both branches."""
     condition, branches, y = layer.constant(0), layer.operands[1:], layer.y
     if condition is None or any(branch.shape != y.shape for branch in branches):
@@ -82,7 +82,7 @@ def where_as_convolution(layer: Layer, draft: Draft) -> Tensor | None:
 
 
 @rewrite("CumSum")
-def running_sum_as_convolution(layer: Layer, draft: Draft) -> Tensor | None:
+def running_sum_as_convolution(layer: PlanLayer, draft: Draft) -> PlanTensor | None:
     """A running sum is a product with a triangle of ones."""
     given = layer.constant(1)
     if given is None or not _mixable(layer.x, axis := given.item() % layer.x.rank):

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx.reference import ReferenceEvaluator
 
-from stoker.dla.network import Layer, Network, Tensor, live_layers
+from stoker.dla.network import Network, PlanLayer, PlanTensor, live_layers
 from stoker.dla.writing import to_model
 
 # Relative to the output's largest magnitude, by the bytes in an element. Exact rewrites differ only by rounding.
@@ -16,7 +16,7 @@ _TOLERANCE = {1: 0.0, 2: 1e-2, 4: 1e-4, 8: 1e-4}
 _SPREAD = 4.0
 
 
-def agrees(original: Layer, replacement: Sequence[Layer], network: Network) -> bool:
+def agrees(original: PlanLayer, replacement: Sequence[PlanLayer], network: Network) -> bool:
     outputs = tuple(tensor for tensor in original.outputs if tensor.name)
     made = {tensor for layer in replacement for tensor in layer.outputs}
     inputs = tuple(dict.fromkeys(tensor for layer in replacement for tensor in layer.variables if tensor not in made))
@@ -32,7 +32,7 @@ def agrees(original: Layer, replacement: Sequence[Layer], network: Network) -> b
     return all(_close(*pair) for pair in zip(expected, actual, strict=True))
 
 
-def _sample(tensor: Tensor, generator: np.random.Generator) -> np.ndarray:
+def _sample(tensor: PlanTensor, generator: np.random.Generator) -> np.ndarray:
     values = generator.standard_normal(tensor.shape, np.float32) * _SPREAD
     return np.asarray(values > 0 if tensor.dtype == np.bool_ else values, tensor.dtype)
 

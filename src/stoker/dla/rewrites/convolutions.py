@@ -5,12 +5,12 @@ from dataclasses import replace
 import numpy as np
 
 from stoker.dla.eligibility import resize_mode
-from stoker.dla.network import RESHAPES, Layer, Tensor, window_of
+from stoker.dla.network import RESHAPES, PlanLayer, PlanTensor, window_of
 from stoker.dla.rewrites.draft import Draft, rewrite
 
 
 @rewrite("Gemm", "MatMul")
-def dense_as_convolution(layer: Layer, draft: Draft) -> Tensor | None:
+def dense_as_convolution(layer: PlanLayer, draft: Draft) -> PlanTensor | None:
     """x @ w is a convolution whose kernel covers what was flattened into x, or else a 1x1 one."""
     x, weights, get = layer.x, layer.constant(1), layer.attributes.get
     if weights is None or weights.ndim != 2 or x.dtype.kind != "f" or get("transA") or x.rank not in (2, 3):
@@ -30,7 +30,7 @@ def dense_as_convolution(layer: Layer, draft: Draft) -> Tensor | None:
     return draft.add("Conv", draft.reshape(x, image), kernel, *bias, kernel_shape=list(image[2:]))
 
 
-def _flattened_image(x: Tensor, draft: Draft) -> tuple[int, ...]:
+def _flattened_image(x: PlanTensor, draft: Draft) -> tuple[int, ...]:
     origin = x
     while (producer := draft.network.producer.get(origin)) and producer.op in RESHAPES and origin.rank != 4:
         origin = producer.x
@@ -38,7 +38,7 @@ def _flattened_image(x: Tensor, draft: Draft) -> tuple[int, ...]:
     return origin.shape if fits else (*x.shape, 1, 1)
 
 
-def _spatial_zero_pads(layer: Layer) -> list[int] | None:
+def _spatial_zero_pads(layer: PlanLayer) -> list[int] | None:
     """Top, left, bottom and right, if `layer` pads only an image's height and width, and with zeros."""
     if layer.op != "Pad" or layer.variables != (layer.x,) or layer.x.rank != 4 or layer.constant(3) is not None:
         return None
@@ -49,7 +49,7 @@ def _spatial_zero_pads(layer: Layer) -> list[int] | None:
 
 
 @rewrite("Conv")
-def fold_padding(layer: Layer, draft: Draft) -> Tensor | None:
+def fold_padding(layer: PlanLayer, draft: Draft) -> PlanTensor | None:
     """A convolution pads with zeros by itself."""
     producer = draft.network.producer.get(layer.x)
     if producer is None or producer.pin or (pads := _spatial_zero_pads(producer)) is None:
@@ -59,7 +59,7 @@ def fold_padding(layer: Layer, draft: Draft) -> Tensor | None:
 
 
 @rewrite("Pad")
-def padding_as_convolution(layer: Layer, draft: Draft) -> Tensor | None:
+def padding_as_convolution(layer: PlanLayer, draft: Draft) -> PlanTensor | None:
     """Zero padding is a padded depthwise convolution that copies its centre."""
     pads = _spatial_zero_pads(layer)
     if pads is None or layer.x.dtype.kind != "f":
@@ -79,7 +79,7 @@ def _without_dilation(weights: np.ndarray, dilations: list[int]) -> np.ndarray:
 
 
 @rewrite("Conv", faults=["conv.padding_kernel", "conv.padding_dilated"])
-def pad_before_convolution(layer: Layer, draft: Draft) -> Tensor:
+def pad_before_convolution(layer: PlanLayer, draft: Draft) -> PlanTensor:
     window = window_of(layer)
     top, left, bottom, right = window.pads
     padded = draft.add("Pad", layer.x, np.array([0, 0, top, left, 0, 0, bottom, right], np.int64))
@@ -87,7 +87,7 @@ def pad_before_convolution(layer: Layer, draft: Draft) -> Tensor:
 
 
 @rewrite("ConvTranspose", faults=["deconv.padding", "deconv.groups", "deconv.dilation", "deconv.output_padding"])
-def plain_deconvolution_and_crop(layer: Layer, draft: Draft) -> Tensor | None:
+def plain_deconvolution_and_crop(layer: PlanLayer, draft: Draft) -> PlanTensor | None:
     """Padding crops the result. Groups, dilation and output padding are zeros in a larger kernel."""
     weights, window, groups = layer.constant(1), window_of(layer), layer.attributes.get("group", 1)
     if weights is None:
@@ -105,7 +105,7 @@ def plain_deconvolution_and_crop(layer: Layer, draft: Draft) -> Tensor | None:
 
 
 @rewrite("DepthToSpace", "SpaceToDepth")
-def block_shuffle_as_convolution(layer: Layer, draft: Draft) -> Tensor | None:
+def block_shuffle_as_convolution(layer: PlanLayer, draft: Draft) -> PlanTensor | None:
     """Each position in a block has a channel of its own, which one-hot weights with kernel = stride = block reach."""
     block, (shallow, deep) = layer.attributes["blocksize"], sorted((layer.x.shape[1], layer.y.shape[1]))
     if layer.x.dtype.kind != "f" or deep > draft.target.limit("conv.channels"):
@@ -120,7 +120,7 @@ def block_shuffle_as_convolution(layer: Layer, draft: Draft) -> Tensor | None:
 
 
 @rewrite("Resize", faults=["resize.scales", "resize.mode", "resize.nearest"])
-def resize_by_whole_scales(layer: Layer, draft: Draft) -> Tensor | None:
+def resize_by_whole_scales(layer: PlanLayer, draft: Draft) -> PlanTensor | None:
     """Whole ratios of sizes are scales, and with them several of the nearest modes all repeat each pixel."""
     x, y = layer.x, layer.y
     if x.rank != 4 or x.shape[:2] != y.shape[:2] or y.shape[2] % x.shape[2] or y.shape[3] % x.shape[3]:

@@ -6,19 +6,19 @@ import numpy as np
 from onnx import TensorProto
 
 from stoker.dla.eligibility import clip_bounds
-from stoker.dla.network import Layer, Tensor
+from stoker.dla.network import PlanLayer, PlanTensor
 from stoker.dla.rewrites.draft import Draft, integers, rewrite
 
 
 @rewrite("LeakyRelu", faults=["operator"])
-def leaky_relu_as_maximum(layer: Layer, draft: Draft) -> Tensor:
+def leaky_relu_as_maximum(layer: PlanLayer, draft: Draft) -> PlanTensor:
     """leaky_relu(x) == max(x, alpha * x), or the minimum when alpha exceeds 1."""
     alpha = layer.attributes.get("alpha", 0.01)
     return draft.add("Max" if alpha <= 1 else "Min", layer.x, draft.add("Mul", layer.x, alpha))
 
 
 @rewrite("HardSigmoid", "HardSwish")
-def hard_sigmoid_as_scale_and_clip(layer: Layer, draft: Draft) -> Tensor:
+def hard_sigmoid_as_scale_and_clip(layer: PlanLayer, draft: Draft) -> PlanTensor:
     """hard_sigmoid(x) == clip(alpha * x + beta, 0, 1), and hard_swish(x) is that times x."""
     alpha = 1 / 6 if layer.op == "HardSwish" else layer.attributes.get("alpha", 0.2)
     line = draft.add("Add", draft.add("Mul", layer.x, alpha), layer.attributes.get("beta", 0.5))
@@ -27,7 +27,7 @@ def hard_sigmoid_as_scale_and_clip(layer: Layer, draft: Draft) -> Tensor:
 
 
 @rewrite("Clip", faults=["clip.lower", "clip.upper"])
-def clip_as_maximum_and_minimum(layer: Layer, draft: Draft) -> Tensor:
+def clip_as_maximum_and_minimum(layer: PlanLayer, draft: Draft) -> PlanTensor:
     """clip(x, low, high) == min(max(x, low), high)."""
     low, high = clip_bounds(layer)
     x = layer.x
@@ -37,13 +37,13 @@ def clip_as_maximum_and_minimum(layer: Layer, draft: Draft) -> Tensor:
 
 
 @rewrite("Neg", "Identity")
-def sign_as_scale(layer: Layer, draft: Draft) -> Tensor | None:
+def sign_as_scale(layer: PlanLayer, draft: Draft) -> PlanTensor | None:
     """-x == x * -1, and x == x * 1."""
     return draft.add("Mul", layer.x, -1.0 if layer.op == "Neg" else 1.0) if layer.x.dtype.kind == "f" else None
 
 
 @rewrite("Div")
-def division_as_scale(layer: Layer, draft: Draft) -> Tensor | None:
+def division_as_scale(layer: PlanLayer, draft: Draft) -> PlanTensor | None:
     """x / c == x * (1 / c) for a constant c."""
     divisor = layer.constant(1)
     if divisor is None or divisor.dtype.kind != "f" or not divisor.all():
@@ -52,7 +52,7 @@ def division_as_scale(layer: Layer, draft: Draft) -> Tensor | None:
 
 
 @rewrite("Pow")
-def power_as_product(layer: Layer, draft: Draft) -> Tensor | None:
+def power_as_product(layer: PlanLayer, draft: Draft) -> PlanTensor | None:
     """x ** n == x * ... * x for a small whole n."""
     exponent = layer.constant(1)
     if exponent is None or exponent.size != 1 or exponent.item() not in (2, 3, 4):
@@ -61,7 +61,7 @@ def power_as_product(layer: Layer, draft: Draft) -> Tensor | None:
 
 
 @rewrite("Add", "Sub", "Mul", "Max", "Min", faults=["broadcast", "broadcast.equal"])
-def broadcast_as_resize(layer: Layer, draft: Draft) -> Tensor | None:
+def broadcast_as_resize(layer: PlanLayer, draft: Draft) -> PlanTensor | None:
     """A 1x1 convolution of ones repeats a single channel, and a nearest resize repeats a single row or column."""
     full = layer.y.shape
     if len(full) != 4 or any(x.batch != full[0] for x in layer.operands):
@@ -75,7 +75,7 @@ def broadcast_as_resize(layer: Layer, draft: Draft) -> Tensor | None:
 
 
 @rewrite("Not", "And", "Or", "Xor")
-def logic_as_arithmetic(layer: Layer, draft: Draft) -> Tensor:
+def logic_as_arithmetic(layer: PlanLayer, draft: Draft) -> PlanTensor:
     """With booleans held as 0 and 1: not is 1 - a, and is a * b, or is clip(a + b, 0, 1), xor is abs(a - b)."""
     operands = [draft.adapt("Cast", tensor, to=TensorProto.FLOAT) for tensor in layer.operands]
     match layer.op:

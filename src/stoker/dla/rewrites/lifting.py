@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from stoker.dla.network import Layer, Tensor, window_of
+from stoker.dla.network import PlanLayer, PlanTensor, window_of
 from stoker.dla.rewrites.draft import Draft, integers, rewrite
 
 _FAULTS = ("rank", "shuffle.rank")
@@ -12,7 +12,7 @@ _POINTWISE = ("Relu", "LeakyRelu", "PRelu", "Sigmoid", "Tanh", "Abs", "Sin", "Co
 _BROADCASTING = ("Add", "Sub", "Mul", "Div", "Pow", "Max", "Min", "Sum")
 
 
-def _lifted(draft: Draft, tensor: Tensor, rank: int) -> Tensor:
+def _lifted(draft: Draft, tensor: PlanTensor, rank: int) -> PlanTensor:
     """`tensor` as it broadcasts to `rank`, followed by the new axes."""
     return draft.reshape(tensor, (1,) * (rank - tensor.rank) + tensor.shape + (1,) * (4 - rank))
 
@@ -24,7 +24,7 @@ def _lifted(draft: Draft, tensor: Tensor, rank: int) -> Tensor:
     *("Conv", "ConvTranspose", "MaxPool", "AveragePool"),
     faults=_FAULTS,
 )
-def lift_to_rank_4(layer: Layer, draft: Draft) -> Tensor | Sequence[Tensor] | None:
+def lift_to_rank_4(layer: PlanLayer, draft: Draft) -> PlanTensor | Sequence[PlanTensor] | None:
     rank = layer.y.rank
     if rank not in (2, 3):
         return None
@@ -53,7 +53,7 @@ def lift_to_rank_4(layer: Layer, draft: Draft) -> Tensor | Sequence[Tensor] | No
             return _two_dimensional(layer, draft, x)
 
 
-def _two_dimensional(layer: Layer, draft: Draft, x: Tensor) -> Tensor:
+def _two_dimensional(layer: PlanLayer, draft: Draft, x: PlanTensor) -> PlanTensor:
     window = window_of(layer)
     weights = [_lifted(draft, tensor, 3) for tensor in layer.operands[1:2]]
     extra = layer.attributes.get("output_padding")

@@ -5,7 +5,7 @@ from math import prod
 
 import numpy as np
 
-from stoker.dla.network import Layer, Tensor, window_of
+from stoker.dla.network import PlanLayer, PlanTensor, window_of
 from stoker.dla.rewrites.draft import Draft, rewrite
 
 
@@ -18,7 +18,7 @@ def _factors(size: int, largest: int) -> tuple[list[int], int]:
     return windows, size
 
 
-def _tiling_pools(draft: Draft, op: str, x: Tensor, height: int, width: int) -> tuple[Tensor, list[int]]:
+def _tiling_pools(draft: Draft, op: str, x: PlanTensor, height: int, width: int) -> tuple[PlanTensor, list[int]]:
     """Pools whose windows do not overlap, and the part of the whole window that they could not cover."""
     (rows, row_rest), (columns, column_rest) = (_factors(n, draft.target.limit("pool.window")) for n in (height, width))
     for window in zip_longest(rows, columns, fillvalue=1):
@@ -26,7 +26,9 @@ def _tiling_pools(draft: Draft, op: str, x: Tensor, height: int, width: int) -> 
     return x, [row_rest, column_rest]
 
 
-def _overlapping_maxima(draft: Draft, x: Tensor, kernel: list[int], strides: list[int], pads: list[int]) -> Tensor:
+def _overlapping_maxima(
+    draft: Draft, x: PlanTensor, kernel: list[int], strides: list[int], pads: list[int]
+) -> PlanTensor:
     """A window of a + b - 1 is one of a followed by one of b."""
     largest = draft.target.limit("pool.window")
     # Odd steps share symmetric padding evenly: 9 is two windows of 5, and 13 is three.
@@ -43,7 +45,7 @@ def _overlapping_maxima(draft: Draft, x: Tensor, kernel: list[int], strides: lis
     return draft.add("MaxPool", x, kernel_shape=kernel, strides=strides, pads=pads)
 
 
-def _pool_everything(draft: Draft, x: Tensor, window: list[int], *, maximum: bool) -> Tensor:
+def _pool_everything(draft: Draft, x: PlanTensor, window: list[int], *, maximum: bool) -> PlanTensor:
     """Reduces each spatial axis whose entry in `window` is its whole size."""
     x, rest = _tiling_pools(draft, "MaxPool" if maximum else "AveragePool", x, *window)
     if rest == [1, 1]:
@@ -61,7 +63,7 @@ def _pool_everything(draft: Draft, x: Tensor, window: list[int], *, maximum: boo
 
 
 @rewrite("GlobalAveragePool", "GlobalMaxPool", "ReduceMean", "ReduceSum", "ReduceMax")
-def reduction_as_pools(layer: Layer, draft: Draft) -> Tensor | None:
+def reduction_as_pools(layer: PlanLayer, draft: Draft) -> PlanTensor | None:
     """The mean of means is the mean, and likewise for maxima. Channels are summed by a 1x1 convolution."""
     x, maximum = layer.x, "Max" in layer.op
     if len(layer.operands) > 1 or x.dtype.kind != "f" or not 2 <= x.rank <= 4:
@@ -79,7 +81,7 @@ def reduction_as_pools(layer: Layer, draft: Draft) -> Tensor | None:
 
 
 @rewrite("MaxPool", "AveragePool", faults=["pool.window", "pool.padding", "pool.stride"])
-def large_pool_as_chain(layer: Layer, draft: Draft) -> Tensor | None:
+def large_pool_as_chain(layer: PlanLayer, draft: Draft) -> PlanTensor | None:
     window, x, maximum = window_of(layer), layer.x, layer.op == "MaxPool"
     if max(window.dilations) > 1:
         return None
@@ -95,7 +97,7 @@ def large_pool_as_chain(layer: Layer, draft: Draft) -> Tensor | None:
 
 
 @rewrite("AveragePool", faults=["pool.divisor"])
-def average_as_convolution(layer: Layer, draft: Draft) -> Tensor:
+def average_as_convolution(layer: PlanLayer, draft: Draft) -> PlanTensor:
     """A depthwise convolution sums each window, and a scale divides by the number of elements that count."""
     window, x = window_of(layer), layer.x
     kernel = np.full((x.shape[1], 1, *window.kernel), 1 / prod(window.kernel))
@@ -110,7 +112,7 @@ def average_as_convolution(layer: Layer, draft: Draft) -> Tensor:
 
 
 @rewrite("Slice", faults=["slice.step"])
-def strided_slice_as_pool(layer: Layer, draft: Draft) -> Tensor | None:
+def strided_slice_as_pool(layer: PlanLayer, draft: Draft) -> PlanTensor | None:
     """A pool with a window of one takes every n-th row and column."""
     starts, ends, axes, steps = (layer.constant(index) for index in range(1, 5))
     if starts is None or ends is None or axes is None or steps is None:

@@ -6,7 +6,7 @@ from typing import cast
 
 import numpy as np
 
-from stoker.dla.network import Layer, Tensor
+from stoker.dla.network import PlanLayer, PlanTensor
 from stoker.dla.rewrites.draft import Draft, rewrite
 
 # Each step takes some fifteen layers; a longer sequence makes a graph too large to be worth compiling.
@@ -24,16 +24,16 @@ class _Cell:
     input_biases: np.ndarray
     state_biases: np.ndarray
 
-    def of_input(self, gate: int, x: Tensor) -> Tensor:
+    def of_input(self, gate: int, x: PlanTensor) -> PlanTensor:
         return self.draft.add("Conv", x, self.input_weights[gate], self.input_biases[gate])
 
-    def of_state(self, gate: int, hidden: Tensor) -> Tensor:
+    def of_state(self, gate: int, hidden: PlanTensor) -> PlanTensor:
         return self.draft.add("Conv", hidden, self.state_weights[gate], self.state_biases[gate])
 
-    def gate(self, activation: str, gate: int, x: Tensor, hidden: Tensor) -> Tensor:
+    def gate(self, activation: str, gate: int, x: PlanTensor, hidden: PlanTensor) -> PlanTensor:
         return self.draft.add(activation, self.draft.add("Add", self.of_input(gate, x), self.of_state(gate, hidden)))
 
-    def step(self, x: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
+    def step(self, x: PlanTensor, state: Sequence[PlanTensor]) -> list[PlanTensor]:
         add, layer, hidden = self.draft.add, self.draft.layer, state[0]
         if layer.op == "RNN":
             return [self.gate("Tanh", 0, x, hidden)]
@@ -49,7 +49,7 @@ class _Cell:
         return [add("Add", candidate, add("Mul", update, add("Sub", hidden, candidate)))]
 
 
-def _cell(layer: Layer, draft: Draft, direction: int) -> _Cell:
+def _cell(layer: PlanLayer, draft: Draft, direction: int) -> _Cell:
     weights, recurrence = (cast(np.ndarray, layer.constant(index))[direction] for index in (1, 2))
     hidden, given = recurrence.shape[1], layer.constant(3)
     biases = (np.zeros(2 * len(weights)) if given is None else given[direction]).reshape(2, -1, hidden)
@@ -57,14 +57,14 @@ def _cell(layer: Layer, draft: Draft, direction: int) -> _Cell:
     return _Cell(draft, kernels[0], kernels[1], biases[0], biases[1])
 
 
-def _rows(draft: Draft, x: Tensor) -> Sequence[Tensor]:
+def _rows(draft: Draft, x: PlanTensor) -> Sequence[PlanTensor]:
     """The slices of a [count, batch, features] tensor, each as [batch, features, 1, 1]."""
     count, batch, features = x.shape
     columns = draft.adapt("Transpose", draft.reshape(x, (count, batch, features, 1)), perm=[1, 2, 0, 3])
     return draft.split(columns, 2, [1] * count) if count > 1 else [columns]
 
 
-def _stacked(draft: Draft, rows: Sequence[Tensor]) -> Tensor:
+def _stacked(draft: Draft, rows: Sequence[PlanTensor]) -> PlanTensor:
     """The inverse of `_rows`."""
     batch, features = rows[0].shape[:2]
     joined = draft.adapt("Concat", *rows, axis=1) if len(rows) > 1 else rows[0]
@@ -72,7 +72,7 @@ def _stacked(draft: Draft, rows: Sequence[Tensor]) -> Tensor:
 
 
 @rewrite("RNN", "GRU", "LSTM")
-def unroll_in_time(layer: Layer, draft: Draft) -> list[Tensor] | None:
+def unroll_in_time(layer: PlanLayer, draft: Draft) -> list[PlanTensor] | None:
     lengths, *initial, peepholes = (*layer.inputs, *[None] * 5)[4:8]
     unusual = any(value and key not in _PLAIN_ATTRIBUTES for key, value in layer.attributes.items())
     computed_weights = any(tensor in layer.variables for tensor in layer.inputs[1:4])

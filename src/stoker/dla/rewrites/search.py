@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from stoker.dla.eligibility import Target, own_violation
-from stoker.dla.network import DLA, GPU, Layer, Network, live_layers
+from stoker.dla.network import DLA, GPU, Network, PlanLayer, live_layers
 from stoker.dla.partition import Partition, connected, partition
 from stoker.dla.rewrites.adapters import cancel_adapters
 from stoker.dla.rewrites.checking import agrees
@@ -23,8 +23,8 @@ _MOST_SINGLE_TRIALS = 64
 class Repair:
     """Layers, all eligible but for adapters, that compute what `original` does, and the rewrites that made them."""
 
-    original: Layer
-    layers: tuple[Layer, ...]
+    original: PlanLayer
+    layers: tuple[PlanLayer, ...]
     rewrites: tuple[str, ...]
 
 
@@ -48,7 +48,7 @@ def apply_repairs(network: Network, repairs: Sequence[Repair]) -> Network:
     return cancel_adapters(replace(network, layers=layers))
 
 
-def find_repair(layer: Layer, network: Network, target: Target, depth: int = 0) -> Repair | None:
+def find_repair(layer: PlanLayer, network: Network, target: Target, depth: int = 0) -> Repair | None:
     """The first rewrite of `layer` whose layers are all eligible, or can be repaired in turn."""
     for name, drafted in _drafts(layer, network, target):
         layers, names = [], [name]
@@ -65,7 +65,7 @@ def find_repair(layer: Layer, network: Network, target: Target, depth: int = 0) 
     return None
 
 
-def _drafts(layer: Layer, network: Network, target: Target) -> Iterator[tuple[str, tuple[Layer, ...]]]:
+def _drafts(layer: PlanLayer, network: Network, target: Target) -> Iterator[tuple[str, tuple[PlanLayer, ...]]]:
     outputs = [tensor for tensor in layer.outputs if tensor.name]
     if not all(tensor.static and tensor.size for tensor in (*layer.variables, *outputs)):
         return

@@ -6,7 +6,7 @@ from math import ceil
 import numpy as np
 
 from stoker.dla.eligibility import buffer_banks
-from stoker.dla.network import Layer, Tensor, window_of
+from stoker.dla.network import PlanLayer, PlanTensor, window_of
 from stoker.dla.rewrites.draft import Draft, rewrite
 
 
@@ -22,7 +22,7 @@ def _cut(array: np.ndarray, sizes: list[int], axis: int = 0) -> list[np.ndarray]
 
 
 @rewrite(faults=["batch"])
-def split_batch(layer: Layer, draft: Draft) -> Tensor | None:
+def split_batch(layer: PlanLayer, draft: Draft) -> PlanTensor | None:
     """Each item of a batch is computed alone."""
     batch = layer.y.batch
     alike = all(tensor.rank == 4 and tensor.batch == batch for tensor in (*layer.variables, layer.y))
@@ -41,7 +41,7 @@ def split_batch(layer: Layer, draft: Draft) -> Tensor | None:
 
 
 @rewrite("Conv", faults=["conv.channels", "conv.groups", "conv.banks"])
-def split_channels(layer: Layer, draft: Draft) -> Tensor | None:
+def split_channels(layer: PlanLayer, draft: Draft) -> PlanTensor | None:
     """Groups and output channels are computed apart and concatenated; parts of the input channels are summed."""
     x, weights, bias, target = layer.x, layer.constant(1), layer.constant(2), draft.target
     window, groups, limit = window_of(layer), layer.attributes.get("group", 1), target.limit("conv.channels")
@@ -54,7 +54,7 @@ def split_channels(layer: Layer, draft: Draft) -> Tensor | None:
     if weights is None or not widest:
         return None
 
-    def concatenated(inputs: list[Tensor], sizes: list[int], counts: list[int]) -> Tensor:
+    def concatenated(inputs: list[PlanTensor], sizes: list[int], counts: list[int]) -> PlanTensor:
         biases = [None] * len(sizes) if bias is None else _cut(bias, sizes)
         parts = zip(inputs, _cut(weights, sizes), biases, counts, strict=True)
         return draft.adapt("Concat", *(draft.again(x, w, b, group=count) for x, w, b, count in parts), axis=1)

@@ -10,7 +10,7 @@ from stoker.ir import functions, shaping, sizes
 from stoker.ir.dtypes import BOOL, FLOAT32, FLOATS, INT64, INTEGERS, SIGNED, UNSIGNED
 from stoker.ir.folding import known_sizes
 from stoker.ir.graph import Value
-from stoker.ir.narrow import NARROW, convert
+from stoker.ir.low_precision import NARROW, convert
 from stoker.onnx.ops.numerics import widen, widened
 from stoker.onnx.registry import onnx_op
 

@@ -11,7 +11,7 @@ from stoker.errors import UnsupportedError
 from stoker.ir import functions, shaping, sizes
 from stoker.ir.dtypes import FLOAT32, INT64, UINT8, Array, dtype_named
 from stoker.ir.graph import Value
-from stoker.ir.narrow import convert
+from stoker.ir.low_precision import convert
 from stoker.ir.sizes import Size
 from stoker.ir.trace import constant, current
 from stoker.onnx.ops.quantization import dequantize, dequantize_linear

@@ -6,7 +6,7 @@ from stoker.errors import ModelError
 from stoker.ir import functions
 from stoker.ir.dtypes import BOOL, UINT8
 from stoker.ir.graph import Value
-from stoker.ir.narrow import convert
+from stoker.ir.low_precision import convert
 from stoker.onnx.registry import onnx_op
 from stoker.onnx.tensors import dtype_of
 

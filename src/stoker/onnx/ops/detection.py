@@ -11,7 +11,7 @@ from stoker.errors import ModelError
 from stoker.ir import control, functions, shaping, sizes
 from stoker.ir.dtypes import FLOAT32, INT32, INT64
 from stoker.ir.graph import Value
-from stoker.ir.primitives import Suppress
+from stoker.ir.primitives import NMS
 from stoker.ir.sizes import Size
 from stoker.ir.trace import emit
 from stoker.onnx.axes import integer
@@ -33,10 +33,10 @@ def _corners(boxes: Value, *, centred: bool) -> Value:
     return shaping.concat([functions.minimum(first, second), functions.maximum(first, second)], -1)
 
 
-def _suppress(corners: Value, scores: Value, slots: Size, overlap: Value | float, floor: Value | float) -> Value:
+def _nms(corners: Value, scores: Value, slots: Size, overlap: Value | float, floor: Value | float) -> Value:
     shaping.require(sizes.less(scores.shape[2], 1 << 32), "NMS takes fewer than 2**32 boxes, not {}", scores.shape[2])
     limits = (shaping.reshape(functions.as_value(limit, FLOAT32), ()) for limit in (overlap, floor))
-    return emit(Suppress(slots), corners, scores, *limits)
+    return emit(NMS(slots), corners, scores, *limits)
 
 
 @onnx_op("NonMaxSuppression")
@@ -52,7 +52,7 @@ def non_max_suppression(
     batch, classes, count = scores.shape
     corners = _corners(shaping.with_shape(boxes, (batch, count, 4)), centred=center_point_box)
     slots = sizes.clamp(integer(most), 0, count)
-    rows, kept = _filled(shaping.reshape(_suppress(corners, scores, slots, overlap, floor), (batch * classes, slots)))
+    rows, kept = _filled(shaping.reshape(_nms(corners, scores, slots, overlap, floor), (batch * classes, slots)))
     column = shaping.iota((rows.shape[0], 3), 1)
     return functions.where(
         column < 2, functions.where(column < 1, rows / classes, functions.apply("rem", rows, classes)), kept
@@ -82,11 +82,11 @@ class Candidates:
     scores: Value
 
     def survivors(self, most: int, overlap: float, floor: float) -> Value:
-        """The boxes that each class keeps, as `Suppress` gives them."""
+        """The boxes that each class keeps, as `NMS` gives them."""
         batch, classes, count = self.scores.shape
         groups, slots = batch * self.boxes.shape[1], sizes.minimum(count, most)
         scores = shaping.reshape(self.scores, (groups, classes if self.boxes.shape[1] == 1 else 1, count))
-        taken = _suppress(shaping.reshape(self.boxes, (groups, count, 4)), scores, slots, overlap, floor)
+        taken = _nms(shaping.reshape(self.boxes, (groups, count, 4)), scores, slots, overlap, floor)
         return shaping.reshape(taken, (batch, classes, slots))
 
     def pooled(self) -> Candidates:

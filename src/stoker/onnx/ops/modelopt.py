@@ -12,7 +12,7 @@ from stoker.errors import ModelError
 from stoker.ir import functions, shaping, sizes
 from stoker.ir.dtypes import FLOAT32, INT8, UINT8, DType, dtype_named
 from stoker.ir.graph import Value
-from stoker.ir.narrow import FLOAT8, POWERS_OF_TWO, convert
+from stoker.ir.low_precision import FLOAT8, POWERS_OF_TWO, convert
 from stoker.onnx.attributes import forwarded
 from stoker.onnx.ops.numerics import reduce_away
 from stoker.onnx.ops.quantization import dequantize_linear, quantize, quantize_linear

@@ -10,7 +10,7 @@ import ml_dtypes
 from stoker.ir import functions, shaping, sizes
 from stoker.ir.dtypes import FLOAT32, FLOATS, INT8, INT32, INTEGERS, UINT8, DType, working_dtype
 from stoker.ir.graph import Value
-from stoker.ir.narrow import FLOAT8, NARROW_INTEGERS, convert
+from stoker.ir.low_precision import FLOAT8, NARROW_INTEGERS, convert
 from stoker.ir.sizes import Size
 from stoker.ir.trace import folding_constants
 from stoker.onnx.ops.convolution import sliding, with_bias

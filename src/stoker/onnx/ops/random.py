@@ -17,7 +17,7 @@ import ml_dtypes
 from stoker.ir import functions, shaping, sizes
 from stoker.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, UINT64, DType, working_dtype
 from stoker.ir.graph import Value
-from stoker.ir.narrow import convert
+from stoker.ir.low_precision import convert
 from stoker.ir.primitives import RandomState
 from stoker.ir.sizes import Size
 from stoker.ir.trace import constant, current, emit

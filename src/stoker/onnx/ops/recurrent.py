@@ -67,7 +67,7 @@ def _activation(name: str, alphas: Iterator[float], betas: Iterator[float]) -> A
 def _recur(
     cell: Cell,
     gates: int,
-    usual_activations: Sequence[str],
+    default_activations: Sequence[str],
     operands: tuple[Value, Value, Value, Value | None, Value | None],
     initial: Sequence[Value | None],
     *,
@@ -101,9 +101,9 @@ def _recur(
         lengths = shaping.unsqueeze(functions.cast(shaping.with_shape(lengths, (batch,)), INT64), 1)
         lengths = functions.ensure(lengths, (lengths >= 0) & (lengths <= steps), "a sequence length is out of range")
     alphas, betas = iter(activation_alpha), iter(activation_beta)
-    chosen = [_activation(name, alphas, betas) for name in activations or [*usual_activations] * len(senses)]
+    chosen = [_activation(name, alphas, betas) for name in activations or [*default_activations] * len(senses)]
 
-    directions, width, each = len(senses), gates * hidden, len(usual_activations)
+    directions, width, each = len(senses), gates * hidden, len(default_activations)
     input_bias, hidden_bias = (shaping.narrow(bias, 1, half, 1) for half in (0, 1))
     projected = functions.matmul(x, shaping.swap_last_axes(shaping.reshape(w, (directions * width, w.shape[-1]))))
     projected += shaping.reshape(input_bias if keeps_hidden_bias else input_bias + hidden_bias, (directions * width,))

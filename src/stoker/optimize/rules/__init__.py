@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from stoker.ir.dtypes import INT8, UINT8
 from stoker.ir.graph import Graph
-from stoker.ir.narrow import FLOAT8
+from stoker.ir.low_precision import FLOAT8
 from stoker.optimize.rules import attention, identities, integers, pooling, relative, repeats, weights
 from stoker.optimize.rules.concatenations import compute_before_interleaving, nest_concatenations
 from stoker.optimize.rules.driver import rewrite

@@ -16,7 +16,7 @@ from stoker.ir import functions, shaping, sizes
 from stoker.ir import primitives as p
 from stoker.ir.dtypes import FLOAT32, FLOATS, INT8, INT32, UINT8, Array, DType
 from stoker.ir.graph import Node, Value
-from stoker.ir.narrow import FLOAT8, decoded_from
+from stoker.ir.low_precision import FLOAT8, decoded_from
 from stoker.ir.sizes import Size
 from stoker.ir.trace import constant, emit, folding_constants
 from stoker.optimize.flow import viewed

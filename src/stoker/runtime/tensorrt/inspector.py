@@ -9,7 +9,7 @@ from .enums import LayerInformationFormat, ProfilingVerbosity
 from .reporting import Reporter, fails_with
 
 _TYPE_NAMES = {"float32": "FP32", "float16": "FP16", "float64": "FP64", "float8_e4m3fn": "FP8"}
-_LAYER_TYPES = {"Conv": "Convolution", "MatMul": "MatrixMultiply", "Pointwise": "PointWise", "Suppress": "NMS"}
+_LAYER_TYPES = {"Conv": "Convolution", "MatMul": "MatrixMultiply", "Pointwise": "PointWise"}
 
 
 def type_name(dtype: str) -> str:

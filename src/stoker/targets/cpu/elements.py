@@ -41,7 +41,7 @@ def to_memory(f: Function, machine: Machine, x: Value, dtype: DType) -> Value:
     if dtype == dtypes.BFLOAT16:
         return f.select(x == x, _drop_bits(x.bitcast(U32), 16), 0x7FC0).cast(U16)
     if dtype == dtypes.FLOAT16:
-        return x.cast(F16).bitcast(U16) if _converts_halves(machine) else _narrow_to_half(f, x).cast(U16)
+        return x.cast(F16).bitcast(U16) if _converts_halves(machine) else _round_to_half(f, x).cast(U16)
     return x.cast(memory_type(dtype))
 
 
@@ -68,7 +68,7 @@ def _widen_half(f: Function, code: Value) -> Value:
     return (f.select(size < _HALF_SMALLEST_NORMAL, denormal, normal) | code >> 15 << 31).bitcast(F32)
 
 
-def _narrow_to_half(f: Function, x: Value) -> Value:
+def _round_to_half(f: Function, x: Value) -> Value:
     size = f.intrinsic("fabs", x)
     # The last place of a float32 near one half is float16's smallest step, so the addition does the rounding.
     denormal = (size + 0.5).bitcast(U32) - 0x3F000000

@@ -1,4 +1,4 @@
-"""The kernel for `Suppress`: greedy NMS, which needs no workspace.
+"""The kernel for `NMS`: greedy NMS, which needs no workspace.
 
 It usually ends long before it has seen every candidate, so they come off a heap and are never sorted. Each is compared
 with a vector of the boxes that were kept at a time.
@@ -89,7 +89,7 @@ def _write_sift_down(writer: KernelWriter) -> Function:
     return f
 
 
-def suppress_launch(
+def nms_launch(
     machine: Machine, boxes: Placement, scores: Placement, overlap: Placement, floor: Placement, result: Placement
 ) -> Launch:
     (groups, classes, length), count = scores.shape, result.shape[2]

@@ -175,14 +175,14 @@ class _Scheduler:
         along = None if outer in reduction.symbols else self._inner[reduction]
         loops = [Loop(axis) for axis in reduction.axes if axis is not along]
         if along is not None:
-            long = self._usual(extent_of(along)) >= 2 * _ACCUMULATORS * self._lanes
+            long = self._hint(extent_of(along)) >= 2 * _ACCUMULATORS * self._lanes
             several = long and self._cycles(self._bodies[reduction], along) <= _LIGHT_BODY_CYCLES
             loops.append(Loop(along, self._widths(along, self._lanes * (_ACCUMULATORS if several else 1))))
         return tuple(loops)
 
     # Costs
 
-    def _usual(self, size: Size) -> int:
+    def _hint(self, size: Size) -> int:
         values = {symbol: self._hints.get(symbol, _UNHINTED_SIZE) for symbol in sizes.symbols_of([size])}
         return max(sizes.evaluate(size, values), 1)
 
@@ -190,7 +190,7 @@ class _Scheduler:
         """How many elements a step along `axis` covers, on average."""
         if axis is None:
             return 1
-        extent = self._usual(extent_of(axis))
+        extent = self._hint(extent_of(axis))
         if extent < self._lanes and not isinstance(extent_of(axis), int):
             # The hint may be only a guess, and vectors do no harm where they go unused.
             return 1.5 + extent / self._lanes
@@ -212,7 +212,7 @@ class _Scheduler:
         return cycles
 
     def _access_cycles(self, access: Load | Store, along: Symbol) -> float:
-        stride, lanes = stride_along(access.offset, along), min(self._lanes, self._usual(extent_of(along)))
+        stride, lanes = stride_along(access.offset, along), min(self._lanes, self._hint(extent_of(along)))
         masking = 2 * (along in symbols_behind([access.mask]))
         if stride is None:
             return masking + lanes * (1.25 + _division_count(access.offset, along) / 2)
@@ -226,7 +226,7 @@ class _Scheduler:
         return min([None, *reduction.axes[::-1]], key=lambda axis: self._reduction_cycles(reduction, axis))
 
     def _reduction_cycles(self, reduction: Reduction, inner: Symbol | None) -> float:
-        steps = self._usual(count_of(reduction.axes)) / self._useful_lanes(inner)
+        steps = self._hint(count_of(reduction.axes)) / self._useful_lanes(inner)
         return steps * (self._cycles(self._bodies[reduction], inner) + 1) + (0 if inner is None else 8)
 
     def _passes(self, along: Symbol | None) -> Iterator[tuple[Size, float]]:
@@ -236,12 +236,12 @@ class _Scheduler:
             if along in reduction.symbols:
                 yield points, self._cycles(self._bodies[reduction], along) + 1
             else:
-                yield points, self._reduction_cycles(reduction, self._inner[reduction]) / self._usual(points)
+                yield points, self._reduction_cycles(reduction, self._inner[reduction]) / self._hint(points)
         lanes = self._useful_lanes(along) if along in self._nest.columns else 1
         yield count_of(self._nest.columns), self._cycles(self._body, along) / lanes
 
     def _cost_per_row(self, along: Symbol | None) -> float:
-        total = sum(self._usual(points) * cycles for points, cycles in self._passes(along))
+        total = sum(self._hint(points) * cycles for points, cycles in self._passes(along))
         return total / self._useful_lanes(along) if along in self._nest.rows else total
 
     def _cycles_per_row(self, along: Symbol | None) -> Size:

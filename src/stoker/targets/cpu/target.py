@@ -9,7 +9,7 @@ from pathlib import Path
 from stoker.caches import Cache, kernel_cache
 from stoker.ir import sizes
 from stoker.ir.dtypes import DType
-from stoker.ir.primitives import Sort, Suppress
+from stoker.ir.primitives import NMS, Sort
 from stoker.ir.sizes import Symbol
 from stoker.loops.hints import size_hint
 from stoker.loops.kernels import Bench, Candidate, Compiled, Image, Kernel, KernelCode, Launch, Target
@@ -25,7 +25,7 @@ from stoker.targets.cpu import templates
 from stoker.targets.cpu.bench import CpuBench
 from stoker.targets.cpu.kernel import CpuKernel
 from stoker.targets.cpu.nests import render_nest
-from stoker.targets.cpu.nms import suppress_launch
+from stoker.targets.cpu.nms import nms_launch
 from stoker.targets.cpu.setting import CYCLE
 from stoker.targets.cpu.sorting import sort_launch
 
@@ -59,7 +59,7 @@ class CpuTarget(Target):
         return render_nest(nest, self.machine, hints, runs_once=True)
 
     def candidates(self, region: Region, hints: Mapping[Symbol, int]) -> Iterator[Candidate]:
-        if isinstance(region.anchor, Sort | Suppress):
+        if isinstance(region.anchor, Sort | NMS):
             yield Candidate("heap", lambda: [self._heap_launch(region)], cost=0)
         elif region.anchor is None:
             yield from self._in_chunks(region.nests, hints)
@@ -90,7 +90,7 @@ class CpuTarget(Target):
         if isinstance(region.anchor, Sort):
             return sort_launch(self.machine, operands[0], region.result, descending=region.anchor.descending)
         boxes, scores, overlap, floor = operands
-        return suppress_launch(self.machine, boxes, scores, overlap, floor, region.result)
+        return nms_launch(self.machine, boxes, scores, overlap, floor, region.result)
 
     def compile(self, kernels: Sequence[Kernel]) -> Compiled:
         # An object for each kernel lets an engine keep just the tuner's winners without compiling them again.

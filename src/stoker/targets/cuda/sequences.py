@@ -1,4 +1,4 @@
-"""Launches for the primitives that work along whole rows: Sort, Suppress and PrefixScan."""
+"""Launches for the primitives that work along whole rows: Sort, NMS and PrefixScan."""
 
 from __future__ import annotations
 
@@ -118,13 +118,13 @@ def _sort(setting: _Setting) -> list[Launch]:
     return launches
 
 
-def _suppress(setting: _Setting) -> list[Launch]:
+def _nms(setting: _Setting) -> list[Launch]:
     region = setting.region
     boxes, scores, overlap, floor = (operand.placement for operand in region.operands)
     groups, classes, length = scores.shape
     rows, most = groups * classes, region.shape[2]
-    usual_rows = max(size_hint(rows, setting.hints), 1)
-    affordable = 1 << math.isqrt(8 * _BYTES_OF_BITS // usual_rows + 1).bit_length() - 1
+    hinted_rows = max(size_hint(rows, setting.hints), 1)
+    affordable = 1 << math.isqrt(8 * _BYTES_OF_BITS // hinted_rows + 1).bit_length() - 1
     longest = int(min(sizes.bounds(length)[1], _MOST_SETTLED_AT_ONCE))
     few = max(power_of_two(longest, min(affordable, _MOST_SETTLED_AT_ONCE)), 32)
     found_scores, beaten = Buffer(FLOAT32, (rows, length)), Buffer(INT32, (rows, few // 32, few))
@@ -138,7 +138,7 @@ def _suppress(setting: _Setting) -> list[Launch]:
     gather = call.launch(*arguments, warps=max(width // 256, 1), WIDTH=width)
 
     (tile, width), together = _COMPARING_BLOCK, setting.room_for(rows, 128)
-    spare_blocks = 4 * setting.gpu.multiprocessors // -(-usual_rows // together)
+    spare_blocks = 4 * setting.gpu.multiprocessors // -(-hinted_rows // together)
     shares = max(min(together * -(-max(size_hint(length, setting.hints), longest) // tile), spare_blocks), 1)
     call = _Call(setting, "nms", "compare_candidates", (sizes.ceil_div(rows, together), shares))
     group, share = call.index
@@ -161,7 +161,7 @@ def _suppress(setting: _Setting) -> list[Launch]:
         ]
 
     # Sieving costs two more launches, and many rows keep the GPU busy without it.
-    shares = setting.gpu.multiprocessors // usual_rows
+    shares = setting.gpu.multiprocessors // hinted_rows
     sieves = shares > 1 and not sizes.at_most(length, few)
     left, taken_counts = (Buffer(setting.index_dtype, shape) if sieves else None for shape in ((rows, length), (rows,)))
     launches, results = [gather, compare], ((region.result, most), (left, length), (taken_counts, 1))
@@ -204,7 +204,7 @@ def _scan(setting: _Setting) -> list[Launch]:
 
 _WRITERS: dict[type, Callable[[_Setting], Sequence[Launch]]] = {
     p.Sort: _sort,
-    p.Suppress: _suppress,
+    p.NMS: _nms,
     p.PrefixScan: _scan,
 }
 

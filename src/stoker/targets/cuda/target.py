@@ -9,7 +9,7 @@ from pathlib import Path
 from stoker.caches import Cache, kernel_cache
 from stoker.errors import UnsupportedError
 from stoker.ir.dtypes import FLOAT32, DType
-from stoker.ir.narrow import FLOAT8
+from stoker.ir.low_precision import FLOAT8
 from stoker.ir.sizes import Symbol
 from stoker.loops.buffers import Buffer
 from stoker.loops.kernels import LIBRARY, Bench, Candidate, Compiled, Kernel, KernelCode, Launch, Target

@@ -65,7 +65,7 @@ _PARTIAL_SUMS = 4
 
 def paired_tile(right: Panels, rows: Size, setting: Setting) -> Tile | None:
     """Two words of each vector stay in registers, and one vector goes unpaired so that both kinds of pipe are busy."""
-    machine, usual_rows, columns = setting.machine, setting.hint(rows), setting.hint(right.columns)
+    machine, hinted_rows, columns = setting.machine, setting.hint(rows), setting.hint(right.columns)
     if not machine.has("fma") or not _is_pairable(right, rows, setting):
         return None
     # Those steps are in assembly, which llvmlite parses only for the architecture that it runs on.
@@ -75,7 +75,7 @@ def paired_tile(right: Panels, rows: Size, setting: Setting) -> Tile | None:
 
     def cycles(tile: Tile) -> float:
         """Whole tiles are computed, however few of their rows and columns exist."""
-        count = math.ceil(usual_rows / tile.rows) * math.ceil(columns / tile.width)
+        count = math.ceil(hinted_rows / tile.rows) * math.ceil(columns / tile.width)
         return count * (tile.rows + _OVERHEAD_ROWS) * (tile.vectors + 1)
 
     return min(tiles, key=cycles)
@@ -274,7 +274,7 @@ def _is_pairable(right: Panels, rows: Size, setting: Setting) -> bool:
 
     Convolutions with windows are left out: pairing them tripled the error of Piper, which magnifies any rounding.
     """
-    known, usual_rows = sizes.static((right.depth, right.columns)), setting.hint(rows)
+    known, hinted_rows = sizes.static((right.depth, right.columns)), setting.hint(rows)
     return (
         known is not None
         and right.operand.is_constant
@@ -283,8 +283,8 @@ def _is_pairable(right: Panels, rows: Size, setting: Setting) -> bool:
         and known[0] % PAIRED_RUN == 0
         and known[0] >= _FEWEST_TERMS
         and known[1] >= _FEWEST_COLUMNS
-        and usual_rows >= _FEWEST_ROWS
-        and usual_rows * math.prod(known) >= _FEWEST_PRODUCTS
+        and hinted_rows >= _FEWEST_ROWS
+        and hinted_rows * math.prod(known) >= _FEWEST_PRODUCTS
     )
 
 

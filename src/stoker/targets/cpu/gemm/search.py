@@ -28,8 +28,8 @@ def likely_tiles(kind: Arithmetic, right: Panels, rows: Size, setting: Setting) 
     """One tile, or two if the second is about as good and the product is large."""
     words = sizes.product(right.taps) * sizes.ceil_div(right.depth, kind.group)
     # A hint of one row says little about how many there will be.
-    usual_rows = rows if isinstance(rows, int) else max(setting.hint(rows), 24)
-    shape = usual_rows, setting.hint(right.columns), setting.hint(words)
+    hinted_rows = rows if isinstance(rows, int) else max(setting.hint(rows), 24)
+    shape = hinted_rows, setting.hint(right.columns), setting.hint(words)
     best, second, *_ = microkernel.tiles_for(kind, setting.machine, *shape)
     cycles = best.cycles(*shape)
     is_close = second.cycles(*shape) <= _CLOSE_ENOUGH * cycles

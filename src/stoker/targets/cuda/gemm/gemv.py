@@ -176,10 +176,10 @@ def gemv_candidates(gemm: Gemm, setting: Setting) -> list[Candidate]:
     if any(gemm.a.k in x.symbols or not isinstance(count_of(x.axes), int) for x in reductions):
         return []
     m, guard = count_of(gemm.m), decoding_guard(gemm)
-    usual = setting.hint(m) if setting.hint(m) <= MOST_ROWS else 1
-    passes = -(-usual // _ROWS_PER_BLOCK)
+    hinted = setting.hint(m) if setting.hint(m) <= MOST_ROWS else 1
+    passes = -(-hinted // _ROWS_PER_BLOCK)
     moving = setting.gpu.seconds_to_move(setting.hint(sizes.total(buffer.nbytes for buffer in gemm.operands)))
-    seconds = math.hypot(moving, instruction_seconds(gemm, usual + passes * (3 if gemm.b.encoding else 1), setting))
+    seconds = math.hypot(moving, instruction_seconds(gemm, hinted + passes * (3 if gemm.b.encoding else 1), setting))
     seconds *= _REPEATED_NORM if reductions else 1
     return [
         Candidate(
@@ -189,7 +189,7 @@ def gemv_candidates(gemm: Gemm, setting: Setting) -> list[Candidate]:
             Guard(guard.condition * sizes.less_equal(m, MOST_ROWS), guard.aligned),
             takes_few_rows=True,
         )
-        for rank, tile in enumerate(_ranked(gemm, -(-usual // passes), setting)[:_OFFERED])
+        for rank, tile in enumerate(_ranked(gemm, -(-hinted // passes), setting)[:_OFFERED])
     ]
 
 

@@ -23,12 +23,12 @@ def _tiled(gemm: Gemm, setting: Setting, main_loops: MainLoops) -> list[Candidat
 def offered_for(gemm: Gemm, setting: Setting, main_loops: MainLoops = gemm_candidates) -> Iterable[Candidate]:
     """Where the rows vary, a GEMV comes with a tiled kernel for when they are more."""
     m, tiled = count_of(gemm.m), _tiled(gemm, setting, main_loops)
-    is_few, is_usually_few = sizes.less_equal(m, gemv.MOST_ROWS), setting.hint(m) <= gemv.MOST_ROWS
-    is_wanted = is_few != 0 and gemv.takes(gemm, setting) and (is_usually_few or gemm.b.encoding)
+    is_few, hints_at_few = sizes.less_equal(m, gemv.MOST_ROWS), setting.hint(m) <= gemv.MOST_ROWS
+    is_wanted = is_few != 0 and gemv.takes(gemm, setting) and (hints_at_few or gemm.b.encoding)
     gemvs = gemv.gemv_candidates(gemm, setting) if is_wanted else []
     if not gemvs:
         return tiled
-    if not is_usually_few:
+    if not hints_at_few:
         # Whatever sizes were hinted, a decoder's single token must not pay for decoding whole tiles.
         return [for_any_rows(gemvs[0], each, is_few, like=each) for each in tiled]
     if is_few != 1:

@@ -68,12 +68,12 @@ def power_of_two(count: int) -> int:
     return 1 << (count - 1).bit_length()
 
 
-def usual_chunk(width: int) -> int:
+def default_chunk(width: int) -> int:
     return min(max(power_of_two(width), LEAST_CHUNK), _USUAL_CHUNK)
 
 
 def padded_depth(width: int) -> int:
-    return -(-width // usual_chunk(width)) * usual_chunk(width)
+    return -(-width // default_chunk(width)) * default_chunk(width)
 
 
 class Kernel:

@@ -15,9 +15,9 @@ from stoker.targets.cuda.recurrence.kernel import (
     MOST_COLUMNS,
     Kernel,
     Tile,
+    default_chunk,
     padded_depth,
     power_of_two,
-    usual_chunk,
 )
 from stoker.targets.cuda.setting import Setting
 
@@ -41,7 +41,7 @@ def recurrence_candidates(region: Region, recurrence: Recurrence, setting: Setti
     }
     ranked = sorted(costs, key=costs.__getitem__)[:_MOST_OFFERED]
     # This one fits any GPU.
-    smallest = Tile(1, 4, usual_chunk(recurrence.width), 1, 4, False, None)
+    smallest = Tile(1, 4, default_chunk(recurrence.width), 1, 4, False, None)
     for tile in dict.fromkeys([*ranked, smallest]):
         kernel = Kernel(region, recurrence, tile, min(tile.units(recurrence), gpu.multiprocessors), setting)
         cycles = setting.hint(steps) * costs.get(tile, 2 * max(costs.values(), default=1))
@@ -72,7 +72,7 @@ def _chunks(width: int, arithmetic: Arithmetic | None, holds: bool) -> list[int]
     """Plain multipliers unroll a chunk, and 3xTF32's error grows with it. Otherwise a longer one saves barriers."""
     if arithmetic and not arithmetic.on_tensor_cores:
         return [LEAST_CHUNK]
-    depth, usual = padded_depth(width), usual_chunk(width)
+    depth, usual = padded_depth(width), default_chunk(width)
     longest = min(depth & -depth, _MOST_CHUNK)
     return [usual, longest] if arithmetic and holds and not arithmetic.splits and longest > usual else [usual]
 

@@ -130,6 +130,16 @@ def test_int8_keeps_a_detectors_scores_beside_its_boxes(tail):
     np.testing.assert_allclose(engine.run(SAMPLES[0])["y"][:, 4:], reference(model)(SAMPLES[0])["y"][:, 4:], atol=0.04)
 
 
+@pytest.mark.parametrize("shape", [(1, 4, 8, 8), (8, 1), (8,)])
+def test_int8_does_not_round_offsets_to_the_scale_of_their_grid(shape):
+    grid = np.linspace(0, 6, np.prod(shape), dtype=np.float32).reshape(shape)
+    text = "logits = Conv(x, w) offsets = Sigmoid(logits) cells = Add(offsets, grid) y = Mul(cells, stride)"
+    model = model_of(SHAPE, text, w=floats(4, 4, 1, 1) / 8, grid=grid, stride=np.float32(32))
+    engine = build(model, dla="jetson-orin", precision="int8", calibration=SAMPLES)
+    # One step of a byte for y would be 1.7.
+    np.testing.assert_allclose(engine.run(SAMPLES[0])["y"], reference(model)(SAMPLES[0])["y"], atol=0.5)
+
+
 def test_a_gate_does_not_get_the_scale_of_what_it_gates():
     plan = stoker.dla.plan(detector("g = Mul(boxes, scores) y = Conv(g, small)"), precision="int8")
     ranges = {"x": 4.0, "boxes": 300.0, "logits": 5.0, "g": 200.0, "y": 250.0}
@@ -208,6 +218,6 @@ def test_fp32_and_a_board_without_a_dla_are_refused(script, monkeypatch):
     builder, network, config, log = script
     monkeypatch.setenv("STOKER_TARGET", "jetson-nano")
     assert builder.build_serialized_network(network, config) is None
-    assert "jetson-orin, jetson-xavier" in log.text
+    assert all(board in log.text for board in ("jetson-orin,", "jetson-xavier,"))
     with pytest.raises(stoker.OptionError, match="fp16, int8"):
         build(BRANCHES, dla="jetson-orin")

@@ -117,6 +117,15 @@ def _gains(layer: PlanLayer) -> list[float]:
     return []
 
 
+def _adds_positions(layer: PlanLayer) -> bool:
+    """A constant that varies from place to place is a grid or anchors. A bias varies only with the channel."""
+    for constant in (x.constant for x in layer.operands if layer.op in SUMS and x.constant is not None):
+        varying = [axis for axis in range(-constant.ndim, 0) if np.any(np.diff(constant, axis=axis))]
+        if len(varying) > 1 or (varying and len(layer.y.shape) > 3 and varying[0] > 1 - len(layer.y.shape)):
+            return True
+    return False
+
+
 def _mixed(network: Network, ranges: Mapping[str, float]) -> dict[str, str]:
     final, steps, peaks = _final_layers(network), [], dict(ranges)
     for layer in network.layers:
@@ -127,7 +136,8 @@ def _mixed(network: Network, ranges: Mapping[str, float]) -> dict[str, str]:
         inputs = [] if _sums_channels(layer) else _floats(parts)
         gains = _gains(layer) if layer in final else []
         op = "Identity" if layer.op == "Conv" and inputs else layer.op
-        steps.append(Step(layer.source, op, inputs, _floats(layer.outputs), layer in final, gains))
+        outputs = _floats(layer.outputs)
+        steps.append(Step(layer.source, op, inputs, outputs, layer in final, gains, _adds_positions(layer)))
     return mixed_tensors(steps, peaks)
 
 

@@ -147,7 +147,7 @@ def test_the_cache_is_used_and_repaired(tmp_path, monkeypatch):
 
 def test_a_broken_kernel_or_a_crash_loses_only_that_kernel(caplog):
     good = kernel_of(softmax(77))
-    broken = dataclasses.replace(good, source=good.source.replace("tl.exp", "tl.no_such_thing"))
+    broken = dataclasses.replace(good, source=good.source.replace("tl.load", "tl.no_such_thing"))
     crashing = dataclasses.replace(good, source="import os; os._exit(3)")
     assert list(CudaTarget(HOPPER).compile([broken, crashing, good]).kernels) == [good]
     assert "no_such_thing" in caplog.text

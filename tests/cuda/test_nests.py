@@ -97,8 +97,9 @@ def test_few_long_rows_are_split_among_blocks(shape):
     def function(x):
         return normalised(x) if shape[0] == 1 else functions.reduce("add", x, [0])
 
-    assert "split" in tactics(assert_matches(function, noise(*shape), tolerance=1e-3))
-    assert "split" not in tactics(assert_matches(function, noise(*shape), tolerance=1e-3, workspace=0))
+    shared = "chunked" if shape[0] == 1 else "split"
+    assert shared in tactics(assert_matches(function, noise(*shape), tolerance=1e-3))
+    assert shared not in tactics(assert_matches(function, noise(*shape), tolerance=1e-3, workspace=0))
 
 
 @compiles

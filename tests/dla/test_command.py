@@ -57,7 +57,7 @@ def test_layers_are_pinned_by_pattern(run):
     [
         (("--precision", "fp32"), "fp16, int8"),
         (("--target", "jetson-orion"), "unknown target .*jetson-orin, jetson-xavier"),
-        (("--target", "jetson-orin-nano"), "has no DLA.*jetson-orin, jetson-xavier"),
+        (("--target", "jetson-orin-nano"), "has no DLA.*jetson-xavier,.*jetson-orin,"),
         (("--tensorrt", "7.1"), r"7\.1 \(jetson-xavier\)"),
         (("--shape", "image=1x4x8x8"), "Its inputs are: x"),
         (("--shape", "x=1x5x8x8"), "does not fit"),

@@ -9,7 +9,7 @@ from onnx.reference import ReferenceEvaluator
 import stoker
 from stoker.ir.low_precision import NARROW, NARROW_FLOATS
 from stoker.onnx.ops.packed import FORMATS
-from tests.support.onnx_models import build, floats, parse
+from tests.support.onnx_models import ONNX, build, floats, parse
 from tests.support.single_nodes import check, fed, run, single_node
 
 CUBE = floats(2, 4, 5)
@@ -78,11 +78,14 @@ def test_every_half_is_encoded_in_a_narrow_float(dtype, saturate):
 @pytest.mark.parametrize("rounding", ["up", "down", "nearest"])
 def test_rounding_to_powers_of_two(rounding, saturate):
     x = np.concatenate([EXTREMES, np.float32([1.5, 1.49, 2.0**-127, 2.0**-130, 3e38])])
+    if ONNX < (1, 24):  # Its function rounds a subnormal up to 2**-126, past the 2**-127 that the type has.
+        x = x[~((x > 0) & (x <= 2.0**-127))]
     (actual,) = run("Cast", fed(x), to=24, saturate=saturate, round_mode=rounding, opset=25)
     expected = onnx.numpy_helper.to_float8e8m0(x, saturate, rounding)
     np.testing.assert_array_equal(actual.view(np.uint8), expected.view(np.uint8))
 
 
+@pytest.mark.skipif(ONNX < (1, 24), reason="onnx has no reference for it yet")
 @pytest.mark.parametrize("name", FORMATS)
 def test_packed_formats(name):
     elements, size, _ = FORMATS[name]

@@ -339,3 +339,11 @@ def test_the_tuner_accepts_kernels_that_skip(caplog, device):
         y = Attention<is_causal=1>(q, k, v, "", "", "", lengths) }"""
     build(parse(text, 24), device=device, optimization_level=1)
     assert not [record for record in caplog.records if "is not used" in record.getMessage()]
+
+
+@pytest.mark.parametrize(("size", "repeats"), [(1, 1), (1, 5), (3, 1)])
+def test_a_few_queries_with_heads_of_one_element_or_a_repeated_one(build, size, repeats):
+    text = f"""(float[3,4,2,{size}] x) => (y) {{ q = Expand(x, shape)  k = Transpose<perm=[0,1,3,2]>(q)
+        s = MatMul(q, k)  p = Softmax(s)  y = MatMul(p, q) }}"""
+    model, feed = parse(text, shape=np.array([repeats])), {"x": floats(3, 4, 2, size)}
+    assert_same(build(model).run(feed), reference(model)(feed))

@@ -55,8 +55,13 @@ def test_samples_keep_what_would_overflow_wide_also_when_the_code_is_made_again(
 
 
 def products(engine):
-    kinds = ("Conv", "MatMul", "Attention")
-    return {name: layer["precision"] for layer in engine.layers if layer["kind"] in kinds for name in layer["nodes"]}
+    kinds = {"Conv", "MatMul", "Attention"}
+    return {
+        name: layer["precision"]
+        for layer in engine.layers
+        if kinds & {*layer["kind"].split(" + ")}
+        for name in layer["nodes"]
+    }
 
 
 def gated(spelling):

@@ -8,6 +8,8 @@ import onnx
 from onnx.backend.test.case.node import collect_testcases
 from onnx.backend.test.runner import Runner
 
+from tests.support.onnx_models import ONNX
+
 _NOISY_ZERO = "it expects 1.9e-7, a rounding error of NumPy's, where the answer is 0; the tolerance is 1e-7"
 KNOWN_FAILURES = {
     "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
@@ -17,7 +19,7 @@ KNOWN_FAILURES = {
     "test_dft_inverse_opset19": _NOISY_ZERO,
 }
 """The reason for each test that fails, on either target."""
-if tuple(map(int, onnx.__version__.split(".")[:2])) < (1, 24):
+if ONNX < (1, 24):
     _UNROUNDED = "it divides by the output's length before that is rounded; onnx 1.24 corrects the case"
     KNOWN_FAILURES |= {
         "test_maxunpool_export_with_output_shape": "its indices count in another shape; onnx 1.24 corrects the case",
@@ -59,9 +61,17 @@ def _array(item):
     return onnx.numpy_helper.to_array(item) if isinstance(item, onnx.TensorProto) else np.asarray(item)
 
 
+def _comparable(want, got):
+    """NumPy 1 cannot compare the 8-bit and smaller floats within a tolerance."""
+    if want.dtype == got.dtype and want.dtype.itemsize == 1 and want.dtype.name.startswith("float"):
+        return want.astype(np.float32), got.astype(np.float32)
+    return want, got
+
+
 def check(case, run):
     """Compare `run(inputs by name)` with each data set, by the suite's own comparison and tolerances."""
     names = [value.name for value in case.model.graph.input]
     for inputs, outputs in case.data_sets:
         actual = run(dict(zip(names, map(_array, inputs), strict=True)))
-        Runner.assert_similar_outputs([*map(_array, outputs)], list(actual.values()), rtol=case.rtol, atol=case.atol)
+        pairs = [_comparable(_array(want), got) for want, got in zip(outputs, actual.values(), strict=True)]
+        Runner.assert_similar_outputs(*map(list, zip(*pairs, strict=True)), rtol=case.rtol, atol=case.atol)

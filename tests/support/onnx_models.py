@@ -7,6 +7,7 @@ import onnxruntime
 
 import stoker
 
+ONNX = tuple(map(int, onnx.__version__.split(".")[:2]))
 ONNXRUNTIME = tuple(map(int, onnxruntime.__version__.split(".")[:2]))
 
 

@@ -16,6 +16,11 @@ FUSED = float(STEPS)
 _CARRIERS = RESHAPES | {"Pad", "Transpose", "MaxPool", "AveragePool", "Relu", "Slice", "Split", "Resize", "Identity"}
 _POOLS = frozenset({"MaxPool", "AveragePool", "GlobalMaxPool"})
 _ELEMENTWISE = SUMS | {"Mul"}
+_GATES = frozenset({"Sigmoid", "HardSigmoid", "Tanh"})
+_GATE_BEND = 4
+"""Beyond this magnitude of its input, a gate is nearly flat."""
+_MOST_GATE_RATIO = 2
+"""A gate's rounding is multiplied by what it gates, so it can spare fewer of its steps than other tensors can."""
 _PRODUCTS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum", "LSTM", "GRU", "RNN"})
 
 
@@ -164,12 +169,19 @@ def conformed(placed: Partition, given: Mapping[str, float]) -> Scales:
         name: f"'{join}' joins values of very different ranges, and one scale would wipe out the small ones"
         for name, join in _mixed(network, own).items()
     }
+    withheld |= {
+        layer.x.name: f"'{layer.x.name}' has too wide a range for the few units in which '{layer.source}' bends"
+        for layer in network.layers
+        if layer.op in _GATES and own.get(layer.x.name, 0) > MOST_RATIO * _GATE_BEND
+    }
     # What is only added to something larger loses no more than the sum does.
     exposed = {name for layer in network.layers if layer.op not in SUMS for name in _floats(layer.variables)}
     exposed.update(tensor.name for tensor in network.outputs)
+    gates = {layer.y.name for layer in network.layers if layer.op in _GATES}
+    allowed = {name: own[name] * (_MOST_GATE_RATIO if name in gates else MOST_RATIO) for name in exposed & own.keys()}
     while True:
         ranges = _tied(on_dla, {name: peak for name, peak in own.items() if name not in withheld})
-        crushed = [name for name, peak in ranges.items() if name in exposed and 0 < MOST_RATIO * own[name] < peak]
+        crushed = [name for name, peak in ranges.items() if 0 < allowed.get(name, 0) < peak]
         if not crushed:
             break
         withheld |= {name: f"'{name}' would have to share the scale of a far larger tensor" for name in crushed}

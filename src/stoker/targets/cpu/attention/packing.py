@@ -27,12 +27,15 @@ class Head:
     length: int
 
     def floats(self, scope: Scope, row: Value, first: Value, is_whole: bool) -> Value:
-        """A vector of a row's elements as float32."""
+        """A vector of a row's elements as float32, with zeros beyond its end."""
         lanes = scope.writer.machine.lanes
         line, element = sizes.new_axis(self.rows), Symbol("element")
         loaded = scalars.load(self.placement.buffer, self.placement.at((*self.index, line.size, element.size)))
         mask = None if is_whole else first_lanes(scope.f, self.length - first, lanes)
-        return scope.at({line: row, element: first}, along=element, lanes=lanes, mask=mask).value(loaded).splat(lanes)
+        value = scope.at({line: row, element: first}, along=element, lanes=lanes, mask=mask).value(loaded)
+        if value.type.lanes == 1 and mask is not None:  # With a stride of 0, one element is loaded without the mask.
+            return scope.f.select(mask, value.splat(lanes), scope.f.constant(0, F32.vector(lanes)))
+        return value.splat(lanes)
 
     def prefetch(self, scope: Scope, row: Value) -> None:
         """The row need not exist."""

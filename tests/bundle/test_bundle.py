@@ -16,7 +16,6 @@ from stoker.runtime import host
 from stoker.runtime.selftest import mismatches, pack, read_stored, run_selftest
 from tests.support.c_runtime import frame_loop
 from tests.support.case_models import case_model
-from tests.support.command import command
 from tests.support.onnx_models import build, parse
 from tests.support.precision_models import plugin_detector
 
@@ -162,6 +161,6 @@ def test_bad_arguments_are_named(tmp_path, capsys):
 @pytest.mark.skipif(host.machine() != "x86_64", reason="the stored engine is for x86-64")
 def test_an_older_releases_engine_is_bundled_with_new_code_for_its_own_target(tmp_path):
     old = Path(__file__).parents[1] / "formats" / "version1" / "fp16.bin"
-    assert command("bundle", old, "-o", tmp_path).status == 0
+    assert command("bundle", old, "-o", tmp_path) == 0
     assert run_selftest(str(tmp_path / "fp16.engine"), str(tmp_path / "selftest.npz")) == 0
     assert [target["name"] for target in stoker.read_header(tmp_path / "fp16.engine")["targets"]] == ["x86-64"]

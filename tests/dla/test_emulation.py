@@ -146,6 +146,14 @@ def test_a_gate_does_not_get_the_scale_of_what_it_gates():
     assert plan.with_ranges(ranges).scales.ranges == ranges
 
 
+@pytest.mark.parametrize(("peak", "withheld"), [(1.5, set()), (6.0, {"gate"}), (100.0, {"a"})])
+def test_a_silu_keeps_enough_steps(peak, withheld):
+    model = model_of(SHAPE, "a = Conv(x, w) gate = Sigmoid(a) b = Mul(a, gate) y = Conv(b, w)", w=(4, 4, 1, 1))
+    ranges = {"x": 4.0, "a": peak, "gate": 1.0, "b": peak, "y": peak}
+    scales = stoker.dla.plan(model, precision="int8").with_ranges(ranges).scales
+    assert scales.withheld.keys() == withheld
+
+
 def test_the_plan_and_the_export_keep_such_a_join_in_fp16(tmp_path):
     onnx.save(detector("j = Concat<axis=1>(boxes, scores) y = Relu(j)"), tmp_path / "m.onnx")
     np.savez(tmp_path / "sample.npz", **SAMPLES[0])

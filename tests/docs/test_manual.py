@@ -51,6 +51,7 @@ def users_folder(tmp_path):
         ["/head/Gemm"] scores = Gemm(f, head) }"""
     weights = {"stem": floats(16, 3, 8, 8) / 14, "body": floats(16, 16, 3, 3) / 12, "head": floats(16, 10) / 4}
     onnx.save(parse(classifier, opset=17, **weights), tmp_path / "model.onnx")
+    onnx.save(parse(classifier, opset=17, **{name: -x for name, x in weights.items()}), tmp_path / "retrained.onnx")
     stoker.build(tmp_path / "model.onnx", optimization_level=0).save(tmp_path / "model.engine")
     head = {"logits": np.float32([[[4, 0, 0], [0, 0, 4]]]), "pred_boxes": np.full((1, 2, 4), 0.5, np.float32)}
     onnx.save(planted(head, {"id2label": '{"0": "cup", "1": "spoon"}'}), tmp_path / "detr.onnx")

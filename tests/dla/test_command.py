@@ -56,7 +56,7 @@ def test_layers_are_pinned_by_pattern(run):
     ("words", "message"),
     [
         (("--precision", "fp32"), "fp16, int8"),
-        (("--target", "jetson-orion"), "unknown target .*jetson-orin, jetson-xavier"),
+        (("--target", "jetson-orion"), "unknown target .*jetson-xavier,.*jetson-orin,"),
         (("--target", "jetson-orin-nano"), "has no DLA.*jetson-xavier,.*jetson-orin,"),
         (("--tensorrt", "7.1"), r"7\.1 \(jetson-xavier\)"),
         (("--shape", "image=1x4x8x8"), "Its inputs are: x"),

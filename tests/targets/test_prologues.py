@@ -11,7 +11,7 @@ from tests.support.onnx_models import assert_matches, floats, parse
 
 CONSTANTS = "<float[4] twice = {1, 1, 2, 2}, int64[8] pads = {0, 0, 2, 1, 0, 0, 1, 2}, float half = {0.5}>"
 PROLOGUES = {
-    "upsampling": 'p = Resize<mode="nearest">(h, , twice)',
+    "upsampling": 'u = Resize<mode="nearest">(h, , twice)  p = Pad<mode="edge">(u, pads)',
     "padding": 'p = Pad<mode="reflect">(h, pads)',
     "padding with a value": "p = Pad(h, pads, half)",
     "normalising": "g = GlobalAveragePool(h)  m = Conv(g, square)  c = Sub(h, m)  p = Tanh(c)",
@@ -57,6 +57,7 @@ def test_free_sizes_and_an_infinity_beside_the_padding(device, always_fused):
 
 @pytest.mark.parametrize(("seconds", "kind"), [([1.0, 2.0], "Pointwise + Conv"), ([2.0, 1.0], "Conv")])
 def test_the_tuner_checks_it_and_times_it_against_storing_first(seconds, kind, monkeypatch, caplog):
+    monkeypatch.setattr(choosing, "_WORTH_TRYING_FUSED", 100)
     monkeypatch.setattr(CpuBench, "time", lambda self, each: [seconds[len(launches) > 2] for launches in each])
     with caplog.at_level(logging.DEBUG, "stoker"):
         proto, feed = model(PROLOGUES["upsampling"], "1,16,24,24"), {"x": floats(1, 16, 24, 24)}

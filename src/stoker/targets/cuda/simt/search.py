@@ -86,6 +86,7 @@ def _registers(work: Work, multiplier: Multiplier, tile: Tile) -> int:
     rows, columns = tile.m // tile.down, tile.n // tile.across
     sums = rows * columns // WARP * (2 if isinstance(multiplier, Half2) else 1)
     fragments = rows // 2 + 16 if not multiplier.on_tensor_cores or isinstance(multiplier, Wmma) else rows // 2
+    fragments += 32 * (work.itemsize == 1 and not multiplier.on_tensor_cores)  # As ptxas 11.8 allocates for dp4a.
     chunks = (tile.m * min(work.a_loads, 2) + tile.n) * tile.k * work.itemsize // (VECTOR_BYTES * WARP * tile.warps)
     return sums + fragments + (7 if work.is_masked or work.a_steps else 5) * chunks + 24
 

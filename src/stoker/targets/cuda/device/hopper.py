@@ -116,22 +116,11 @@ def wgmma(total, left, right, dtype: gl.constexpr, keeps):
 
 
 @gluon.jit
-def _computed_here(x):
-    return gl.inline_asm_elementwise("and.b32 $0, $1, 0xffffe000;", "=r,r", [x], gl.float32, False, 1)
-
-
-@gluon.jit
-def pinned(parts):
-    """Two blocks of TF32, defined at this very place. One that is defined among wgmmas has ptxas wait for each."""
-    return _computed_here(parts[0]), _computed_here(parts[1])
-
-
-@gluon.jit
-def wgmma_3xtf32(like, left, parts, high, low):
-    """Starts a step of `tf32.dot_3xtf32`. wgmma ignores a float32's last 13 bits, so `left` serves as its high part."""
-    step = wgmma(gl.zeros_like(like), parts[1], high, gl.float32, False)
-    step = wgmma(step, parts[0], low, gl.float32, True)
-    return wgmma(step, left, high, gl.float32, True)
+def wgmma_3xtf32(total, left, high, low):
+    """As `tf32.dot_3xtf32`, for a B whose two parts are in shared memory."""
+    step = wgmma(gl.zeros_like(total), left[2], high, gl.float32, False)
+    step = wgmma(step, left[1], low, gl.float32, True)
+    return total + hopper.warpgroup_mma_wait(0, (wgmma(step, left[0], high, gl.float32, True),))
 
 
 @gluon.jit

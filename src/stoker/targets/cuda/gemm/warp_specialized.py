@@ -197,16 +197,20 @@ class _Kernel:
         rows, subtile = tile.m // tile.subtiles, consumer % tile.subtiles
         starts = (f"zero_accumulator({rows}, {part.length}, {dtype}, {self._layout(part)})" for part in b_parts(tile))
         totals = [scope.block.variable(start) for start in starts]
-        if self._gemm.arithmetic.splits:
-            self._sum_in_3xtf32(coords, turn, subtile, totals)
-            self._pass_turn(scope, consumer)
-            return dict(zip(b_parts(tile), totals, strict=True))
         listed = "".join(f"{total}, " for total in totals)
         loop = scope.nested(f"for step in range({coords.steps}):")
         position = loop.block.value(f"{turn} * {self._steps} + step")
         slot = loop.block.value(f"{position} % {tile.stages}")
         loop.block.line(f"wait(full.index({slot}), {position} // {tile.stages})")
         left = f"left.index({slot} * {tile.subtiles} + {subtile})"
+        if self._gemm.arithmetic.splits:
+            left = loop.block.value(f"split_tf32({left}.load(operand_layout({self._layout(self._parts[0])})))")
+            for number, total in enumerate(totals):
+                high, low = (f"rights[{at}].index({slot})" for at in (number, number + len(totals)))
+                loop.block.line(f"{total} = wgmma_3xtf32({total}, {left}, {high}, {low})")
+            loop.block.line(f"release(empty.index({slot}))")
+            self._pass_turn(scope, consumer)
+            return dict(zip(b_parts(tile), totals, strict=True))
         seen, started = self._gemm.arithmetic.seen_as, []
         for number, total in enumerate(totals):
             operands = f"{left}, rights[{number}].index({slot})"
@@ -220,36 +224,6 @@ class _Kernel:
         if tile.persistent_blocks:
             scope.block.line(f"release(empty.index(({turn} * {self._steps} + {self._steps - 1}) % {tile.stages}))")
         return dict(zip(b_parts(tile), finished, strict=True))
-
-    def _sum_in_3xtf32(self, coords: TileCoordinates, turn: str, subtile: int, totals: list[str]) -> None:
-        """The next step's A is split while this step's products are under way."""
-        tile, layout = self._tile, f"operand_layout({self._layout(self._parts[0])})"
-
-        def stage(scope: Scope, step: str) -> tuple[str, str, str]:
-            position = scope.block.value(f"{turn} * {self._steps} + {step}")
-            slot = scope.block.value(f"{position} % {tile.stages}")
-            return position, slot, f"left.index({slot} * {tile.subtiles} + {subtile})"
-
-        def split(scope: Scope, step: str) -> str:
-            position, slot, left = stage(scope, step)
-            scope.block.line(waiting := f"wait(full.index({slot}), {position} // {tile.stages})")
-            parts = scope.block.variable(f"pinned(split_tf32({left}.load({layout}))[1:])")
-            # Waiting again ends a basic block. Within one, ptxas would wait for the products before it splits.
-            scope.block.line(waiting)
-            return parts
-
-        parts = split(coords.scope, "0")
-        loop = coords.scope.nested(f"for step in range({coords.steps}):")
-        (_, slot, left), started = stage(loop, "step"), []
-        for number, total in enumerate(totals):
-            high, low = (f"rights[{at}].index({slot})" for at in (number, number + len(totals)))
-            started.append(loop.block.variable(f"wgmma_3xtf32({total}, {left}, {parts}, {high}, {low})"))
-        following = split(loop, f"tl.minimum(step + 1, {coords.steps} - 1)")
-        sums = loop.block.variable(f"await_wgmma(({', '.join(started)},), 0)")
-        loop.block.line(f"release(empty.index({slot}))")
-        loop.block.line(f"{parts} = pinned({following})")
-        for number, total in enumerate(totals):
-            loop.block.line(f"{total} += {sums}[{number}]")
 
     def _pass_turn(self, scope: Scope, consumer: int) -> None:
         if self._tile.ping_pong > 1:

@@ -73,7 +73,7 @@ _SINGLE = _DOUBLE | {
 _APPROXIMATE = _SINGLE | {
     "sqrt": "tl.sqrt({0})",
     "div": "{0} / {1}",
-    "exp": "fast_exp2({0} * 1.4426950408889634)",
+    "exp": "tl.exp({0})",
     "sigmoid": "tl.sigmoid({0})",
 }
 _APPROXIMATE_WITH_TANH = _APPROXIMATE | {"tanh": "fast_tanh({0})", "erf": "fast_erf({0})"}

@@ -25,9 +25,9 @@ def accumulator_layout(columns, warps, itemsize):
 
 
 @gluon.constexpr_function
-def operand_layout(accumulator, itemsize=4):
-    """How they take an A from registers."""
-    return gl.DotOperandLayout(0, accumulator, 4 // itemsize)
+def operand_layout(accumulator):
+    """How they take a float32 A from registers."""
+    return gl.DotOperandLayout(0, accumulator, 1)
 
 
 @gluon.constexpr_function
@@ -88,22 +88,6 @@ def release(barrier, condition=True):
 @gluon.jit
 def zero_accumulator(rows: gl.constexpr, columns: gl.constexpr, dtype: gl.constexpr, layout: gl.constexpr):
     return gl.zeros((rows, columns), dtype, layout)
-
-
-@gluon.jit
-def zero_rows(rows: gl.constexpr, layout: gl.constexpr):
-    return gl.zeros((rows,), gl.float32, gl.SliceLayout(1, layout))
-
-
-@gluon.jit
-def wgmma_of_sums(total, left, right):
-    """`total + left @ right`, for 16-bit numbers that lie as sums do, and a B whose rows run along N."""
-    return hopper.warpgroup_mma(as_operand(left), right, total, use_acc=True, is_async=False)
-
-
-@gluon.jit
-def as_operand(sums):
-    return gl.convert_layout(sums, operand_layout(sums.type.layout, 2))
 
 
 @gluon.jit

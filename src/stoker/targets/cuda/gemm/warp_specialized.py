@@ -23,7 +23,7 @@ from stoker.targets.cuda.source import Term
 from stoker.targets.cuda.writer import PARAMETERS
 
 HOPPER = "stoker.targets.cuda.device.hopper"
-PRODUCER_REGISTERS, _MOST_REGISTERS = 40, 232
+_PRODUCER_REGISTERS, _MOST_REGISTERS = 40, 232
 _REGISTERS_OF_ALL_GROUPS = 512
 _FEW_COLUMNS = 32
 
@@ -33,13 +33,10 @@ def warp_specialized_launch(gemm: Gemm, tile: Tile, setting: Setting, guard: Gua
 
 
 def consumer_registers(tile: Tile) -> int:
-    return registers_of_each(tile.consumers * tile.warps // 4)
-
-
-def registers_of_each(groups: int) -> int:
     """Each warpgroup starts with an equal share, in steps of eight. The producer gives most of its own back."""
+    groups = tile.consumers * tile.warps // 4
     total = _REGISTERS_OF_ALL_GROUPS // (groups + 1) // 8 * 8 * (groups + 1)
-    return min((total - PRODUCER_REGISTERS) // groups // 8 * 8, _MOST_REGISTERS)
+    return min((total - _PRODUCER_REGISTERS) // groups // 8 * 8, _MOST_REGISTERS)
 
 
 def _lanes_in(layout: str) -> Lanes:
@@ -89,7 +86,7 @@ class _Kernel:
         jobs = [f"(consumer{consumer}, (ring, consumers, {PARAMETERS}))" for consumer in range(tile.consumers)]
         # Every thread of a cluster has to come to its barrier, so there the producer takes no idle warps with it.
         warps = [*[tile.warps] * (tile.consumers - 1), 4 if tile.split_k > 1 else 1]
-        registers = [*[consumer_registers(tile)] * (tile.consumers - 1), PRODUCER_REGISTERS]
+        registers = [*[consumer_registers(tile)] * (tile.consumers - 1), _PRODUCER_REGISTERS]
         line(f"specialize([{', '.join(jobs)}, (producer, (ring, {PARAMETERS}))], {warps}, {registers})")
         return writer.launch(
             (self._blocks,),

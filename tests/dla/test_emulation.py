@@ -140,6 +140,12 @@ def test_int8_does_not_round_offsets_to_the_scale_of_their_grid(shape):
     np.testing.assert_allclose(engine.run(SAMPLES[0])["y"], reference(model)(SAMPLES[0])["y"], atol=0.5)
 
 
+def test_a_detectors_head_is_its_last_three_convolutions():
+    text = "a = Conv(x, w) b = Conv(a, w) c = Conv(b, w) d = Conv(c, w) y = Add(d, grid)"
+    plan = stoker.dla.plan(model_of(SHAPE, text, w=(4, 4, 1, 1), grid=SHAPE), precision="int8")
+    assert plan.with_ranges(dict.fromkeys("xabcdy", 4.0)).scales.ranges.keys() == {"x", "a"}
+
+
 def test_a_gate_does_not_get_the_scale_of_what_it_gates():
     plan = stoker.dla.plan(detector("g = Mul(boxes, scores) y = Conv(g, small)"), precision="int8")
     ranges = {"x": 4.0, "boxes": 300.0, "logits": 5.0, "g": 200.0, "y": 250.0}

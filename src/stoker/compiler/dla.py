@@ -24,25 +24,16 @@ from stoker.targets.boards import BOARDS
 
 _log = logging.getLogger("stoker")
 
-_HEADROOM = 1.25
-"""A detector's objects are its rarest and largest activations, so clipping near the samples' peaks lowers its scores.
-
-Values up to 1, such as pixels and probabilities, get none.
-"""
-
 
 def with_scales(plan: dla.Plan, options: BuildOptions, build: Builder) -> dla.Plan:
     """The plan with INT8 ranges from a cache or samples, the model's Q/DQ nodes, and those set by hand."""
     network, found = plan.partition.network, {}
     if options.calibration is not None or options.calibration_cache is not None:
         model = onnx_ir.from_proto(to_model(network))
-        cache = None if options.calibration_cache is None else Path(options.calibration_cache)
-        if options.calibration is not None and not (cache and cache.exists()):
-            found = calibrate_ranges(model, options.calibration, options.calibration_method or "minmax", build)
-            if options.calibration_method is None:
-                found = {name: peak * _HEADROOM if peak > 1 else peak for name, peak in found.items()}
-        elif cache:
-            found = cached_ranges(cache, model, options, build, writes=False)
+        if options.calibration_cache is not None:
+            found = cached_ranges(Path(options.calibration_cache), model, options, build, writes=False)
+        elif options.calibration is not None:
+            found = calibrate_ranges(model, options.calibration, options.calibration_method or "percentile", build)
     elif options.made_up_range is not None and not network.ranges:
         tensors = (*network.inputs, *(tensor for layer in network.layers for tensor in layer.outputs))
         found = {tensor.name: options.made_up_range for tensor in tensors}

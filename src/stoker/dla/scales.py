@@ -102,13 +102,14 @@ def _sums_channels(layer: PlanLayer) -> bool:
     return int(np.count_nonzero(weights.reshape(*weights.shape[:2], -1).any(2))) > len(weights)
 
 
-def _final_layers(network: Network) -> set[PlanLayer]:
-    """Those whose channels reach an output one by one."""
-    reaching, found = set(network.outputs), set()
+def _final_layers(network: Network, sums: int = 0) -> set[PlanLayer]:
+    """Those whose channels reach an output one by one, or through at most so many layers that sum over them."""
+    after, found = dict.fromkeys(network.outputs, 0), set()
     for layer in reversed(network.layers):
-        if not reaching.isdisjoint(layer.outputs):
+        if (count := min((after.get(y, sums + 1) for y in layer.outputs), default=sums + 1)) <= sums:
             found.add(layer)
-            reaching.update(() if _sums_channels(layer) else layer.variables)
+            count += _sums_channels(layer)
+            after |= {x: min(count, after.get(x, count)) for x in layer.variables}
     return found
 
 
@@ -131,6 +132,19 @@ def _adds_positions(layer: PlanLayer) -> bool:
     return False
 
 
+def _detection_head(network: Network) -> dict[str, str]:
+    """The results of a detector's last three convolutions and of its decoding, each with the reason to withhold it.
+
+    Objects are a head's rarest and largest activations, so a range from samples clips them and lowers their scores.
+    """
+    final = _final_layers(network)
+    if not (decoder := next((x for x in network.layers if x in final and _adds_positions(x)), None)):
+        return {}
+    head = _final_layers(network, sums=2)
+    reason = f"'{decoder.source}' decodes boxes, and one byte is too coarse for them and their scores"
+    return {name: reason for layer in network.layers if layer in head for name in _floats(layer.outputs)}
+
+
 def _mixed(network: Network, ranges: Mapping[str, float]) -> dict[str, str]:
     final, steps, peaks = _final_layers(network), [], dict(ranges)
     for layer in network.layers:
@@ -141,8 +155,7 @@ def _mixed(network: Network, ranges: Mapping[str, float]) -> dict[str, str]:
         inputs = [] if _sums_channels(layer) else _floats(parts)
         gains = _gains(layer) if layer in final else []
         op = "Identity" if layer.op == "Conv" and inputs else layer.op
-        outputs = _floats(layer.outputs)
-        steps.append(Step(layer.source, op, inputs, outputs, layer in final, gains, _adds_positions(layer)))
+        steps.append(Step(layer.source, op, inputs, _floats(layer.outputs), layer in final, gains))
     return mixed_tensors(steps, peaks)
 
 
@@ -174,6 +187,7 @@ def conformed(placed: Partition, given: Mapping[str, float]) -> Scales:
         for layer in network.layers
         if layer.op in _GATES and own.get(layer.x.name, 0) > MOST_RATIO * _GATE_BEND
     }
+    withheld |= _detection_head(network)
     # What is only added to something larger loses no more than the sum does.
     exposed = {name for layer in network.layers if layer.op not in SUMS for name in _floats(layer.variables)}
     exposed.update(tensor.name for tensor in network.outputs)

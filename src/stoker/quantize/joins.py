@@ -30,8 +30,6 @@ class Step:
     """Whether no later layer sums over its channels, so that each of them reaches an output as it is."""
     gains: Sequence[float] = ()
     """The factors, or filters' norms, by which it scales its channels."""
-    adds_positions: bool = False
-    """Whether it adds a grid or anchors to small offsets, which the sum's scale would then round away."""
 
 
 def is_lopsided(peaks: Iterable[float]) -> bool:
@@ -52,7 +50,7 @@ def mixed_tensors(steps: Iterable[Step], ranges: Mapping[str, float]) -> dict[st
         keeps = step.op in _KEEP_PARTS_APART and len(causes) == len(step.inputs)
         if causes and (joins or keeps or step.is_final):
             found.update(dict.fromkeys(step.outputs, causes[0]))
-        elif (joins and is_lopsided(peaks)) or (step.is_final and (step.adds_positions or is_lopsided(step.gains))):
+        elif (joins and is_lopsided(peaks)) or (step.is_final and is_lopsided(step.gains)):
             found.update(dict.fromkeys(step.outputs, step.name))
         elif peaks and (step.op in JOINS or not least.keys().isdisjoint(step.inputs)) and (joins or _arranges(step)):
             least.update(dict.fromkeys(step.outputs, min(peaks)))

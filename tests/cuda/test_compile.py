@@ -2,7 +2,9 @@
 
 import dataclasses
 import importlib.metadata
+import os
 import re
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -156,9 +158,10 @@ def test_a_broken_kernel_or_a_crash_loses_only_that_kernel(caplog):
 
 def test_a_worker_that_has_ended_is_replaced():
     image_of(kernel_of(softmax(78)))
-    for worker in compiling._workers._idle:
-        worker._process.terminate()
-        worker._process.wait()
+    for server in compiling._workers._servers:
+        if not server.has_ended():
+            os.killpg(server._process.pid, signal.SIGKILL)
+            server._process.wait()
     assert image_of(kernel_of(softmax(79))).binary
 
 

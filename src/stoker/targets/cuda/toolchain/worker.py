@@ -1,6 +1,6 @@
-"""A process that compiles kernels: one JSON request a line in, one JSON reply a line out.
+"""The processes that compile kernels.
 
-It needs neither a GPU nor PyTorch. Triton's stages are run one by one, since `triton.compile` would first spend a
+They need neither a GPU nor PyTorch. Triton's stages are run one by one, since `triton.compile` would first spend a
 second on hashing its own library, and then fill a cache of its own.
 """
 
@@ -8,13 +8,10 @@ from __future__ import annotations
 
 import base64
 import contextlib
+import importlib
 import io
-import json
 import linecache
-import os
 import re
-import select
-import sys
 import traceback
 from pathlib import Path
 from typing import Any
@@ -25,9 +22,9 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler.compiler import ASTSource, make_backend
 from triton.experimental.gluon._runtime import GluonASTSource
 
+from stoker.targets.cuda.toolchain import shortcuts
 from stoker.targets.cuda.toolchain.ptx import edited
-
-_IDLE_SECONDS = 60
+from stoker.workers import serve
 
 
 def define(source: str, entry: str, filename: str) -> Any:
@@ -38,13 +35,17 @@ def define(source: str, entry: str, filename: str) -> Any:
     return namespace[entry]
 
 
-def _compile(request: dict[str, Any]) -> dict[str, Any]:
+def _compile(request: dict[str, Any], *, is_plain: bool) -> dict[str, Any]:
+    """If it `is_plain`, Triton takes no shortcuts, and knows the source's lines."""
     knobs.compilation.disable_line_info = not request["file"]
     target = GPUTarget("cuda", request["sm"], 32)
     backend = make_backend(target)
     options = backend.parse_options(request["options"])
     metadata = {"target": target, **vars(options), **request.get("llvm", {})}
-    code = _llvm_ptx(request, options) if "llvm" in request else _triton_ptx(request, backend, options, metadata)
+    if "llvm" in request:
+        code = _llvm_ptx(request, options)
+    else:
+        code = _triton_ptx(request, backend, options, metadata, is_plain)
     with contextlib.redirect_stdout(io.StringIO()) as log:
         is_wanted = request["assemble"] and metadata["shared"] <= request["shared_bytes"]
         cubin = backend.make_cubin(code, metadata, options, request["sm"]) if is_wanted else b""
@@ -65,7 +66,7 @@ def _llvm_ptx(request: dict[str, Any], options: Any) -> str:
     return ptx_of(request["source"], request["entry"], request["symbol"], request["sm"], options.ptx_version, libdevice)
 
 
-def _triton_ptx(request: dict[str, Any], backend: Any, options: Any, metadata: dict[str, Any]) -> str:
+def _triton_ptx(request: dict[str, Any], backend: Any, options: Any, metadata: dict[str, Any], is_plain: bool) -> str:
     function = define(request["source"], request["entry"], request["file"] or f"<{request['symbol']}>")
     function.repr = lambda _: request["symbol"]
     types, multiples = zip(*request["parameters"], strict=True)
@@ -82,11 +83,12 @@ def _triton_ptx(request: dict[str, Any], backend: Any, options: Any, metadata: d
     ir.load_dialects(context)
     backend.load_dialects(context)
 
-    code = source.make_ir(
-        metadata["target"], options, backend.get_codegen_implementation(options), backend.get_module_map(), context
-    )
-    for stage in ("ttir", "ttgir", "llir", "ptx"):
-        code = stages[stage](code, metadata) if stage in stages else code
+    functions = backend.get_codegen_implementation(options)
+    with contextlib.nullcontext() if is_plain else shortcuts.without_locations():
+        code = source.make_ir(metadata["target"], options, functions, backend.get_module_map(), context)
+    with contextlib.nullcontext() if is_plain else shortcuts.without_idle_passes(code, request["sm"]):
+        for stage in ("ttir", "ttgir", "llir", "ptx"):
+            code = stages[stage](code, metadata) if stage in stages else code
     if metadata["global_scratch_size"]:
         raise ValueError("the kernel asks for Triton's global scratch memory, which engines do not provide")
     return edited(code, types, request["cluster"], request["unsigned"])
@@ -108,20 +110,24 @@ def _describe(error: BaseException) -> str:
     return "".join(line for link in chain[-2:] for line in traceback.format_exception_only(link))
 
 
+def _reply(request: dict[str, Any]) -> dict[str, Any]:
+    if not request["file"]:
+        with contextlib.suppress(Exception):  # The plain way says where the error is.
+            return _compile(request, is_plain=False)
+    try:
+        return _compile(request, is_plain=True)
+    except Exception as error:
+        return {"error": _describe(error)}
+
+
 def main() -> None:
     # Left alone, a `tl.dot` of float32 rounds its operands to TF32.
     knobs.language.fp32_default = "ieee"
     knobs.nvidia.dump_ptxas_log = True
-    # Triton prints some of its failures, which must not get between the replies.
-    replies = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)
-    while select.select([sys.stdin], [], [], _IDLE_SECONDS)[0] and (line := sys.stdin.readline()):
-        try:
-            reply = _compile(json.loads(line))
-        except Exception as error:
-            reply = {"error": _describe(error)}
-        print(json.dumps(reply), file=replies, flush=True)
-    os._exit(0)
+    shortcuts.inspect_less()
+    for name in ("math", "support", "hopper"):
+        importlib.import_module(f"stoker.targets.cuda.device.{name}")
+    serve(_reply)
 
 
 if __name__ == "__main__":

@@ -48,7 +48,7 @@ def record(path: Path, models: list[Path], precision: str) -> None:
     def ranked_tiles(gemm: Any, setting: Any) -> list[tuple[float, Tile]]:
         ranked, work = rank(gemm, setting), cost_model.work_of(gemm, setting)
         for cost, tile in ranked:
-            estimated[cost * 1e6] = work, dataclasses.replace(tile, n=tile.columns, gates=1), setting.gpu
+            estimated[cost * 1e6] = work, tile._replace(n=tile.columns, gates=1), setting.gpu
         return ranked
 
     def note(entry: logging.LogRecord) -> bool:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import logging
 import math
 import statistics
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from stoker.ir import sizes
 from stoker.ir.primitives import NMS, Loop, Sort
@@ -77,6 +78,7 @@ class Chooser:
         self.tasks: dict[str, TuningTask] = {}
         self.entered: dict[tuple[Run, int], TuningTask] = {}
         self.offers: dict[tuple[Run, int], dict[str, Candidate]] = {}
+        self._joint: dict[Run, list[Candidate]] = {}
         self.too_hungry: dict[tuple[Run, int], dict[str, str]] = {}
 
     def run(self) -> dict[Region, Run]:
@@ -84,10 +86,12 @@ class Chooser:
         regions = [step for step in walk_steps(self.program.steps) if isinstance(step, Region)]
         for region in regions:
             _log.debug("fused into one layer: %s", region.name)
-        self.settle("Tuning layers", (self._enter((region,), 0) for region in regions), self._last_resorts())
+        private = list(survey.private_runs(self.program.steps))
+        later = itertools.chain(self._likely_fused(private), self._last_resorts())
+        self.settle("Tuning layers", (self._enter((region,), 0) for region in regions), later)
         others = [(region, point) for region in regions for point in self._other_points(region)]
         self.settle("Tuning other sizes", (self._enter((region,), point) for region, point in others))
-        runs = [run for run in survey.private_runs(self.program.steps) if len(self.offered(run, 0)) > 1]
+        runs = [run for run in private if len(self.offered(run, 0)) > 1]
         wholes = {run[start : start + 2]: run for run in runs if len(run) > 2 for start in (0, 1)}
         parts = [run for run in runs if run in wholes and self._names(run) == self._names(wholes[run])]
         self.settle("Tuning fused layers", (self._enter(run, 0) for run in runs if run not in parts))
@@ -117,7 +121,7 @@ class Chooser:
                 offered = list(self.target.candidates(run[0], hints))
                 resort = [] if isinstance(run[0].anchor, Sort | NMS | Loop) else [self._plain(run[0])]
             else:
-                offered = list(self.target.joint_candidates(run, hints))
+                offered = self._fused(run)
                 resort = [self._separately(run)] if offered else []
                 offered = [each for each in offered if each.cost <= _WORTH_TRYING_FUSED * resort[0].cost]
             made = [each.workspace for each in offered if not each.is_fallback]
@@ -131,6 +135,24 @@ class Chooser:
                     _log.debug("%s: skipped %s: %s", run[0].name, candidate.name, _TOO_HUNGRY)
             self.offers[run, point] = {candidate.name: candidate for candidate in [*allowed, *resort]}
         return self.offers[run, point]
+
+    def _fused(self, run: Run) -> list[Candidate]:
+        if run not in self._joint:
+            found = self.target.joint_candidates(run, self.program.hints)
+            self._joint[run] = [replace(each, launches=functools.cache(each.launches)) for each in found]
+        return self._joint[run]
+
+    def _likely_fused(self, runs: Sequence[Run]) -> Iterator[Candidate]:
+        """Those that will be timed whichever tactics win their regions, so that nothing need wait for them."""
+        if not any(task.is_timed for task in self.tasks.values()):
+            return
+        wholes = [run for run in runs if len(run) > 2 and self._fused(run)]
+        parts = {run[start : start + 2] for run in wholes for start in (0, 1)}
+        for run in {task_key(run, self.program.hints): run for run in reversed(runs) if run not in parts}.values():
+            if (found := self._fused(run)) and self._is_worth_timing(run, 0):
+                bound = _WORTH_TRYING_FUSED * self._separately(run).cost
+                best = sorted((each for each in found if each.cost <= bound), key=lambda each: each.cost)
+                yield from best[: self.target.candidates_at_level[self.tuning.level] - 1]
 
     def _names(self, run: Run) -> list[str]:
         return list(self.offered(run, 0))

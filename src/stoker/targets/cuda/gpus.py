@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, replace
 
 import ml_dtypes
@@ -38,7 +39,7 @@ class GpuModel:
     def architecture(self) -> str:
         return f"sm_{self.sm}"
 
-    @property
+    @functools.cached_property
     def tensor_core_dtypes(self) -> frozenset[DType]:
         """Triton reaches no tensor core before Ampere's."""
         return frozenset(dtype for dtype, since in _TENSOR_CORES_SINCE.items() if self.sm >= since)

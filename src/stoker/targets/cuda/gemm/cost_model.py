@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from stoker.ir import sizes
@@ -45,7 +46,7 @@ class Work:
     passes: int
     """Products for each of the GEMM's own: three in 3xTF32."""
 
-    @property
+    @functools.cached_property
     def m(self) -> int:
         return math.prod(self.row_shape)
 
@@ -78,8 +79,13 @@ def work_of(gemm: Gemm, setting: Setting) -> Work:
 
 
 def tile_count(work: Work, tile: Tile) -> int:
-    rows = zip(work.row_shape, tile.box, strict=True) if tile.box else [(work.m, tile.m)]
-    return work.batch * math.prod(-(-extent // step) for extent, step in [*rows, (work.n, tile.n)])
+    rows = _box_count(work.row_shape, tile.box) if tile.box else -(-work.m // tile.m)
+    return work.batch * rows * -(-work.n // tile.n)
+
+
+@functools.lru_cache(maxsize=256)
+def _box_count(extents: tuple[int, ...], box: tuple[int, ...]) -> int:
+    return math.prod(-(-extent // step) for extent, step in zip(extents, box, strict=True))
 
 
 def step_count(work: Work, tile: Tile) -> int:
@@ -108,7 +114,7 @@ def resident_blocks(work: Work, tile: Tile, gpu: GpuModel, held: int = 0) -> int
     """How many blocks a multiprocessor holds at once; 0 if the tile is too large. `held` is `registers`, if known."""
     held = held or registers(work, tile)
     # Before Hopper, Triton's last stage lies in registers.
-    buffered = replace(tile, stages=max(tile.stages - 1, 1)) if gpu.sm < 90 else tile
+    buffered = tile._replace(stages=max(tile.stages - 1, 1)) if gpu.sm < 90 else tile
     by_memory = (gpu.shared_bytes_per_block + 1024) // (shared_bytes(work, buffered) + 1024)
     return (
         min(by_memory, _REGISTERS // (32 * tile.warps * tile.subtiles * held))
@@ -163,9 +169,15 @@ _CLUSTERS_FILL = 0.9
 """A cluster must lie within one group of multiprocessors, which leaves some of them idle."""
 
 
-def _together(*times: float) -> float:
+def _together(a: float, b: float, c: float = 0, d: float = 0) -> float:
     """Of things that overlap, though never perfectly."""
-    return math.pow(sum(time**3 for time in times), 1 / 3)
+    return math.pow(a**3 + b**3 + c**3 + d**3, 1 / 3)
+
+
+@functools.cache
+def _wgmma_columns(n: int) -> float:
+    """A wgmma with a small N waits for shared memory to deliver A."""
+    return sum(max(part.length, 32 + part.length / 2) for part in parts(n))
 
 
 def _multiplying(work: Work, tile: Tile, gpu: GpuModel, costs: Costs) -> float:
@@ -174,9 +186,7 @@ def _multiplying(work: Work, tile: Tile, gpu: GpuModel, costs: Costs) -> float:
         return operations * (tile.n + 16) * (1 + 16 / tile.m) / 200
     rate = gpu.tensor_operations * 2 / work.itemsize / work.passes
     if gpu.sm == 90 and tile.m >= 16 * tile.warps:
-        # A wgmma with a small N waits for shared memory to deliver A.
-        columns = sum(max(part.length, 32 + part.length / 2) for part in parts(tile.n))
-        return costs.wgmma * operations * (columns + 2 * work.expanded_terms) / rate
+        return costs.wgmma * operations * (_wgmma_columns(tile.n) + 2 * work.expanded_terms) / rate
     slowness = costs.mma if gpu.sm == 90 else 1 + 32 / tile.m + 32 / tile.n
     return slowness * operations * (tile.n + work.expanded_terms) / rate
 

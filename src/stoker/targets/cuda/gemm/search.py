@@ -7,7 +7,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from stoker.ir import sizes
 from stoker.loops.kernels import Candidate, Guard, Launch
@@ -132,9 +132,9 @@ def _tiles(space: _Space) -> Iterator[Tile]:
         yield from _schedules(shape, space)
         if shape.m >= 64 and shape.k * space.work.itemsize >= _LINE_BYTES // 2:
             if space.has_tma_rows:
-                yield from _schedules(replace(shape, tma=True), space)
+                yield from _schedules(shape._replace(tma=True), space)
             elif space.tma_box_channels and space.tma_box_channels % shape.k == 0:
-                yield from _schedules(replace(shape, tma=True, box=_best_box(space.work.row_shape, shape.m)), space)
+                yield from _schedules(shape._replace(tma=True, box=_best_box(space.work.row_shape, shape.m)), space)
 
 
 def _cooperative_tiles(space: _Space) -> Iterator[Tile]:
@@ -151,12 +151,12 @@ def _schedules(shape: Tile, space: _Space) -> Iterator[Tile]:
     work, gpu = space.work, space.gpu
     count, steps = cost_model.tile_count(work, shape), cost_model.step_count(work, shape)
     for splits in (1, *(n for n in _SPLITS if n < 2 * steps and count * n <= 2 * gpu.multiprocessors)):
-        shared, most = replace(shape, split_k=splits, split=space.split), -(-steps // splits)
+        shared, most = shape._replace(split_k=splits, split=space.split), -(-steps // splits)
         is_pipelined = most > 1 and gpu.tensor_core_dtypes
         # With two stages and no wgmma, Triton keeps one buffer, so a copy cannot overlap the multiplications.
         depths = _STAGES[gpu.sm < 90 :]
         for stages in {min(stages, most + 1) for stages in depths} if is_pipelined else {1}:
-            yield replace(shared, stages=stages)
+            yield shared._replace(stages=stages)
         if shape.tma and space.has_wgmma and shape.n >= 32:
             yield from _specialized(shared, count * splits, most, space)
 
@@ -172,11 +172,11 @@ def _specialized(shape: Tile, blocks: int, steps: int, space: _Space) -> Iterato
     has_room_for_two = shape.subtiles == 1 and shape.m * shape.n <= 128 * 128
     most = _MOST_STAGES if persistent_blocks else min(max(steps, 2), _MOST_STAGES)
     for consumers in (1, 2) if persistent_blocks and has_room_for_two else (shape.subtiles,):
-        budget = consumer_registers(replace(shape, consumers=consumers))
+        budget = consumer_registers(shape._replace(consumers=consumers))
         if space.work.passes > 1 and cost_model.registers(space.work, shape) > budget:
             continue
         options = (
-            replace(shape, stages=stages, consumers=consumers, persistent_blocks=persistent_blocks)
+            shape._replace(stages=stages, consumers=consumers, persistent_blocks=persistent_blocks)
             for stages in range(most, 1, -1)
         )
         # The deepest ring, and the deepest that leaves room for the next kernel to start.
@@ -208,7 +208,7 @@ def _ranked(space: _Space) -> list[tuple[float, Tile]]:
 def ranked_tiles(gemm: Gemm, setting: Setting) -> list[tuple[float, Tile]]:
     space = _space_of(gemm, setting)
     work = space.work
-    ranked = [(cost, replace(tile, n=tile.n // work.gates, gates=work.gates)) for cost, tile in _ranked(space)]
+    ranked = [(cost, tile._replace(n=tile.n // work.gates, gates=work.gates)) for cost, tile in _ranked(space)]
     is_large = work.batch * work.m * work.n * work.k >= _WORTH_TUNING
     # Any limit on the workspace leaves one.
     unsplit = [pair for pair in ranked if pair[1].split_k == 1]
@@ -234,7 +234,7 @@ def gemm_candidates(gemm: Gemm, setting: Setting) -> Iterator[Candidate]:
     staging = setting.gpu.seconds_to_move(2 * setting.hint(staged_bytes)) if staged else 0
 
     def cost_with(tile: Tile, registers: int) -> float:
-        whole = replace(tile, n=tile.columns, gates=1)
+        whole = tile._replace(n=tile.columns, gates=1)
         return cost_model.seconds(cost_model.work_of(gemm, setting), whole, setting.gpu, held=registers) + staging
 
     for cost, tile in ranked_tiles(gemm, setting):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass
 from typing import NamedTuple
 
 
@@ -14,8 +13,7 @@ class SplitK(enum.Enum):
     KERNEL = "by a second kernel"
 
 
-@dataclass(frozen=True)
-class Tile:
+class Tile(NamedTuple):
     """A block computes `m` by `n` results, `k` terms at a time, with `stages` of them on their way.
 
     With `tma`, a `box` gives the tile's extent along each of M's axes. With `consumers`, so many groups of `warps` only

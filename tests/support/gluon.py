@@ -143,7 +143,8 @@ def install():
     hopper.accumulator_layout = hopper.operand_layout = hopper.row_layout = hopper.vector_layout = (
         hopper.sync_warpgroup
     ) = _nothing
-    hopper.move_a = _move_a
+    hopper.move_a, hopper._computed_here = _move_a, lambda x: x
+    hopper.as_operand = lambda sums: sums
     hopper.reinterpret = _Shared.reinterpret
     hopper.gl = space(
         int64=tl.int64,

@@ -46,6 +46,16 @@ def test_masks_keep_their_meaning(low, zero_masked_rows):
     Problem(attention(0.3, zero_masked_rows), *shapes).check("", "any size", arrays=arrays)
 
 
+@pytest.mark.parametrize(
+    ("tactic", "depth", "width", "has_mask"), [("128x128", 128, 80, False), ("192x64", 40, 64, True)]
+)
+def test_warp_specialized_consumers_take_tile_after_tile(tactic, depth, width, has_mask):
+    keys = Symbol("keys", 1, 999)
+    shapes = (1, 3, 200, depth), (1, 1, keys, depth), (1, 1, keys, width), *[(1, 1, 1, keys)] * has_mask
+    problem = Problem(attention(0.1), *shapes, hints={keys: 260}, multiprocessors=2)
+    problem.check(f"{tactic}.*warp-specialized", at=[{keys: 64}])
+
+
 def test_any_length():
     batch, length = Symbol("batch", 1, 64), Symbol("length", 1, 512)
     shapes = *[(batch, 2, length, 16)] * 3, (batch, 1, 1, length)

@@ -6,7 +6,7 @@ import pytest
 
 from stoker.ir import functions, shaping
 from stoker.ir.low_precision import FLOAT8, convert
-from stoker.ir.primitives import Attention, MatMul
+from stoker.ir.primitives import Attention, MatMul, ScoreMod
 from stoker.ir.trace import constant, emit
 from stoker.onnx.ops.quantization import dequantize_linear
 from tests.support.gpu_templates import Problem, conv, weights
@@ -66,3 +66,9 @@ def test_a_main_loop_compiles(function, options, tactic, instruction):
     problem = Problem(function, (64, 256), **options, multiprocessors=16)
     kernel = problem.tactic(tactic).launches()[-1].kernel
     assert instruction in problem.target.compile([kernel]).images[0].ptx
+
+
+def test_warp_specialized_attention_compiles():
+    shapes = *[(1, 2, 200, 40)] * 3, (1, 1, 1, 200)
+    problem = Problem(lambda *x: emit(Attention(0.1, True, (ScoreMod("add"),)), *x), *shapes, multiprocessors=2)
+    assert "wgmma" in problem.target.compile([problem.tactic("specialized").launches()[0].kernel]).images[0].ptx

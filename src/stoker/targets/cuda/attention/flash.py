@@ -70,10 +70,10 @@ def column_pieces(columns: Size) -> list[int]:
 def flash_attention(
     region: Region, scores: Scores, arithmetic: Arithmetic, tile: Tile, setting: Setting, guard: Guard | None
 ) -> list[Launch]:
-    return [_Kernel(region, scores, arithmetic, tile, setting, guard).launch()]
+    return [FlashKernel(region, scores, arithmetic, tile, setting, guard).launch()]
 
 
-class _Kernel:
+class FlashKernel:
     def __init__(
         self, region: Region, scores: Scores, arithmetic: Arithmetic, tile: Tile, setting: Setting, guard: Guard | None
     ) -> None:
@@ -185,7 +185,7 @@ class _Kernel:
     def _step(
         self, scope: Scope, first: str, width: int, step: int | None, score: Scalar, is_plain: bool, is_wanted: Size = 1
     ) -> None:
-        arithmetic, block, scale = self._arithmetic, scope.block, self._scores.attention.scale
+        arithmetic, block = self._arithmetic, scope.block
         down = along(scope, self._key, f"{first} + {lanes(scope, width, 0, 2)}", step)
         across = along(scope, self._key, f"{first} + {lanes(scope, width, 1, 2)}", step)
         keys = self._key_blocks(down, self._k, self._term, self._depths, None, width) if self._holds_queries else []
@@ -198,20 +198,25 @@ class _Kernel:
             loop = down.nested(f"for term in range(0, {scope.size(extent_of(self._term))}, {_CHUNK}):")
             keys = self._key_blocks(loop, self._k, self._term, self._depths, "term", width)
             loop.block.line(f"{scores} = {self._products(self._query_blocks(loop, 'term'), keys, scores)}")
-        if not is_plain:
-            across.give(self._scores.product, Term(block.value(f"{scores} * {scale!r}"), frozenset(self._scores.axes)))
-            scores = block.value(f"tl.broadcast_to({across.scalar(score)}, {self._tile.queries}, {width})")
-        if inside := across.mask([self._key]):
-            scores = block.value(f"tl.where({inside}, {scores}, -float('inf'))")
-        factor = math.log2(math.e) * (scale if is_plain else 1)
-        factors = f"{factor!r}, {2.0 ** round(math.log2(factor)) if is_plain else 0.0!r}"
-        block.line(f"weights, rescale, row_max, row_sum = online_softmax({scores}, row_max, row_sum, {factors})")
+        self._weigh(across, scores, score, is_plain)
         weights = arithmetic.prepared(
             f"weights.to({type_name(self._v.dtype)})" if arithmetic.on_tensor_cores else "weights"
         )
         weights = block.variable(weights) if arithmetic.splits else weights
         for number, v in enumerate(map(arithmetic.prepared, values)):
             block.line(f"result{number} = {arithmetic.multiply_add(weights, v, f'result{number} * rescale')}")
+
+    def _weigh(self, across: Scope, scores: str, score: Scalar, is_plain: bool) -> None:
+        """From a tile's products to its `weights`, and to what the earlier results need to `rescale` by."""
+        block, scale = across.block, self._scores.attention.scale
+        if not is_plain:
+            across.give(self._scores.product, Term(block.value(f"{scores} * {scale!r}"), frozenset(self._scores.axes)))
+            scores = block.value(f"tl.broadcast({across.scalar(score)}, {scores})[0]")
+        if inside := across.mask([self._key]):
+            scores = block.value(f"tl.where({inside}, {scores}, -float('inf'))")
+        factor = math.log2(math.e) * (scale if is_plain else 1)
+        factors = f"{factor!r}, {2.0 ** round(math.log2(factor)) if is_plain else 0.0!r}"
+        block.line(f"weights, rescale, row_max, row_sum = online_softmax({scores}, row_max, row_sum, {factors})")
 
     def _products(self, queries: Sequence[str], keys: Sequence[str], total: str) -> str:
         for q, k in zip(queries, keys, strict=True):
@@ -240,12 +245,14 @@ class _Kernel:
 
     # Loading
 
-    @staticmethod
-    def _split(scope: Scope, axis: Symbol, widths: Sequence[int], first: str | None) -> list[Scope]:
+    def _lanes(self, scope: Scope, length: int, dimension: int) -> str:
+        return lanes(scope, length, dimension, 2)
+
+    def _split(self, scope: Scope, axis: Symbol, widths: Sequence[int], first: str | None) -> list[Scope]:
         """A scope for each piece of a head. Where `first` is given, it is a multiple of the one piece's width."""
         found = []
         for number, width in enumerate(widths):
-            start, positions = sum(widths[:number]), lanes(scope, width, 1, 2)
+            start, positions = sum(widths[:number]), self._lanes(scope, width, 1)
             step = width if first else 1 if sizes.at_most(start + width, extent_of(axis)) else None
             found.append(along(scope, axis, f"{first or start} + {positions}", step))
         return found

@@ -16,6 +16,7 @@ from stoker.loops.nests import Store
 from stoker.loops.regions import Region
 from stoker.targets.cuda.attention.flash import LEAST, Tile, column_pieces, depth_pieces, flash_attention, operand_bytes
 from stoker.targets.cuda.attention.split_kv import split_kv_candidates
+from stoker.targets.cuda.attention.warp_specialized import warp_specialized_candidates
 from stoker.targets.cuda.gemm.arithmetic import Arithmetic
 from stoker.targets.cuda.guards import fast_guard
 from stoker.targets.cuda.setting import Setting, for_any_rows, last_resort
@@ -76,6 +77,7 @@ def attention_candidates(
     for split, is_few in split_kv_candidates(region, scores, arithmetic, setting, guard):
         many = None if is_few == 1 else next(flash(arithmetic, setting.lengthened(is_few, _QUERIES_BEYOND_SPLIT_KV)))
         yield for_any_rows(split, many, is_few, like=split) if many else split
+    yield from warp_specialized_candidates(region, scores, arithmetic, setting, guard)
     for kind in kinds:
         yield from itertools.islice(flash(kind, setting), (4 if len(kinds) > 1 else None) if is_large else 1)
     launches = functools.partial(flash_attention, region, scores, kinds[-1], Tile(16, 16, 4, 1), setting, None)

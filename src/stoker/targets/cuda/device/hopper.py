@@ -25,9 +25,9 @@ def accumulator_layout(columns, warps, itemsize):
 
 
 @gluon.constexpr_function
-def operand_layout(accumulator):
-    """How they take a float32 A from registers."""
-    return gl.DotOperandLayout(0, accumulator, 1)
+def operand_layout(accumulator, itemsize=4):
+    """How they take an A from registers."""
+    return gl.DotOperandLayout(0, accumulator, 4 // itemsize)
 
 
 @gluon.constexpr_function
@@ -91,6 +91,22 @@ def zero_accumulator(rows: gl.constexpr, columns: gl.constexpr, dtype: gl.conste
 
 
 @gluon.jit
+def zero_rows(rows: gl.constexpr, layout: gl.constexpr):
+    return gl.zeros((rows,), gl.float32, gl.SliceLayout(1, layout))
+
+
+@gluon.jit
+def wgmma_of_sums(total, left, right):
+    """`total + left @ right`, for 16-bit numbers that lie as sums do, and a B whose rows run along N."""
+    return hopper.warpgroup_mma(as_operand(left), right, total, use_acc=True, is_async=False)
+
+
+@gluon.jit
+def as_operand(sums):
+    return gl.convert_layout(sums, operand_layout(sums.type.layout, 2))
+
+
+@gluon.jit
 def wgmma(total, left, right, dtype: gl.constexpr, keeps):
     if dtype != left.dtype:
         left = reinterpret(left, dtype, left.shape, left.layout)
@@ -100,11 +116,22 @@ def wgmma(total, left, right, dtype: gl.constexpr, keeps):
 
 
 @gluon.jit
-def wgmma_3xtf32(total, left, high, low):
-    """As `tf32.dot_3xtf32`, for a B whose two parts are in shared memory."""
-    step = wgmma(gl.zeros_like(total), left[2], high, gl.float32, False)
-    step = wgmma(step, left[1], low, gl.float32, True)
-    return total + hopper.warpgroup_mma_wait(0, (wgmma(step, left[0], high, gl.float32, True),))
+def _computed_here(x):
+    return gl.inline_asm_elementwise("and.b32 $0, $1, 0xffffe000;", "=r,r", [x], gl.float32, False, 1)
+
+
+@gluon.jit
+def pinned(parts):
+    """Two blocks of TF32, defined at this very place. One that is defined among wgmmas has ptxas wait for each."""
+    return _computed_here(parts[0]), _computed_here(parts[1])
+
+
+@gluon.jit
+def wgmma_3xtf32(like, left, parts, high, low):
+    """Starts a step of `tf32.dot_3xtf32`. wgmma ignores a float32's last 13 bits, so `left` serves as its high part."""
+    step = wgmma(gl.zeros_like(like), parts[1], high, gl.float32, False)
+    step = wgmma(step, parts[0], low, gl.float32, True)
+    return wgmma(step, left, high, gl.float32, True)
 
 
 @gluon.jit

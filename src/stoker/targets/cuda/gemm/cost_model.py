@@ -205,7 +205,9 @@ def seconds(work: Work, tile: Tile, gpu: GpuModel, costs: Costs | None = None, h
     loading = loaded * (costs.masked_byte if work.is_masked else costs.loaded_byte)
     if tile.tma:
         loading = loaded * costs.copied_byte + lines * costs.copied_row
-    computing = tile.m * tile.k * (work.a_steps + 4 * (work.passes - 1)) * costs.a_instruction
+    # A consumer splits A for 3xTF32 behind its products.
+    splitting = (work.passes - 1) * (1 if tile.consumers else 4)
+    computing = tile.m * tile.k * (work.a_steps + splitting) * costs.a_instruction
     step = _together(_multiplying(work, tile, gpu, costs), loading) + computing
     finish = area * (work.result_steps * costs.result_instruction + work.result_bytes * costs.result_byte)
     finish /= tile.split_k * work.gates

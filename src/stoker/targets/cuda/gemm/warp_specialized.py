@@ -23,7 +23,7 @@ from stoker.targets.cuda.source import Term
 from stoker.targets.cuda.writer import PARAMETERS
 
 HOPPER = "stoker.targets.cuda.device.hopper"
-_PRODUCER_REGISTERS, _MOST_REGISTERS = 40, 232
+PRODUCER_REGISTERS, _MOST_REGISTERS = 40, 232
 _REGISTERS_OF_ALL_GROUPS = 512
 _FEW_COLUMNS = 32
 
@@ -33,10 +33,13 @@ def warp_specialized_launch(gemm: Gemm, tile: Tile, setting: Setting, guard: Gua
 
 
 def consumer_registers(tile: Tile) -> int:
+    return registers_of_each(tile.consumers * tile.warps // 4)
+
+
+def registers_of_each(groups: int) -> int:
     """Each warpgroup starts with an equal share, in steps of eight. The producer gives most of its own back."""
-    groups = tile.consumers * tile.warps // 4
     total = _REGISTERS_OF_ALL_GROUPS // (groups + 1) // 8 * 8 * (groups + 1)
-    return min((total - _PRODUCER_REGISTERS) // groups // 8 * 8, _MOST_REGISTERS)
+    return min((total - PRODUCER_REGISTERS) // groups // 8 * 8, _MOST_REGISTERS)
 
 
 def _lanes_in(layout: str) -> Lanes:
@@ -86,7 +89,7 @@ class _Kernel:
         jobs = [f"(consumer{consumer}, (ring, consumers, {PARAMETERS}))" for consumer in range(tile.consumers)]
         # Every thread of a cluster has to come to its barrier, so there the producer takes no idle warps with it.
         warps = [*[tile.warps] * (tile.consumers - 1), 4 if tile.split_k > 1 else 1]
-        registers = [*[consumer_registers(tile)] * (tile.consumers - 1), _PRODUCER_REGISTERS]
+        registers = [*[consumer_registers(tile)] * (tile.consumers - 1), PRODUCER_REGISTERS]
         line(f"specialize([{', '.join(jobs)}, (producer, (ring, {PARAMETERS}))], {warps}, {registers})")
         return writer.launch(
             (self._blocks,),
@@ -194,20 +197,16 @@ class _Kernel:
         rows, subtile = tile.m // tile.subtiles, consumer % tile.subtiles
         starts = (f"zero_accumulator({rows}, {part.length}, {dtype}, {self._layout(part)})" for part in b_parts(tile))
         totals = [scope.block.variable(start) for start in starts]
+        if self._gemm.arithmetic.splits:
+            self._sum_in_3xtf32(coords, turn, subtile, totals)
+            self._pass_turn(scope, consumer)
+            return dict(zip(b_parts(tile), totals, strict=True))
         listed = "".join(f"{total}, " for total in totals)
         loop = scope.nested(f"for step in range({coords.steps}):")
         position = loop.block.value(f"{turn} * {self._steps} + step")
         slot = loop.block.value(f"{position} % {tile.stages}")
         loop.block.line(f"wait(full.index({slot}), {position} // {tile.stages})")
         left = f"left.index({slot} * {tile.subtiles} + {subtile})"
-        if self._gemm.arithmetic.splits:
-            left = loop.block.value(f"split_tf32({left}.load(operand_layout({self._layout(self._parts[0])})))")
-            for number, total in enumerate(totals):
-                high, low = (f"rights[{at}].index({slot})" for at in (number, number + len(totals)))
-                loop.block.line(f"{total} = wgmma_3xtf32({total}, {left}, {high}, {low})")
-            loop.block.line(f"release(empty.index({slot}))")
-            self._pass_turn(scope, consumer)
-            return dict(zip(b_parts(tile), totals, strict=True))
         seen, started = self._gemm.arithmetic.seen_as, []
         for number, total in enumerate(totals):
             operands = f"{left}, rights[{number}].index({slot})"
@@ -221,6 +220,36 @@ class _Kernel:
         if tile.persistent_blocks:
             scope.block.line(f"release(empty.index(({turn} * {self._steps} + {self._steps - 1}) % {tile.stages}))")
         return dict(zip(b_parts(tile), finished, strict=True))
+
+    def _sum_in_3xtf32(self, coords: TileCoordinates, turn: str, subtile: int, totals: list[str]) -> None:
+        """The next step's A is split while this step's products are under way."""
+        tile, layout = self._tile, f"operand_layout({self._layout(self._parts[0])})"
+
+        def stage(scope: Scope, step: str) -> tuple[str, str, str]:
+            position = scope.block.value(f"{turn} * {self._steps} + {step}")
+            slot = scope.block.value(f"{position} % {tile.stages}")
+            return position, slot, f"left.index({slot} * {tile.subtiles} + {subtile})"
+
+        def split(scope: Scope, step: str) -> str:
+            position, slot, left = stage(scope, step)
+            scope.block.line(waiting := f"wait(full.index({slot}), {position} // {tile.stages})")
+            parts = scope.block.variable(f"pinned(split_tf32({left}.load({layout}))[1:])")
+            # Waiting again ends a basic block. Within one, ptxas would wait for the products before it splits.
+            scope.block.line(waiting)
+            return parts
+
+        parts = split(coords.scope, "0")
+        loop = coords.scope.nested(f"for step in range({coords.steps}):")
+        (_, slot, left), started = stage(loop, "step"), []
+        for number, total in enumerate(totals):
+            high, low = (f"rights[{at}].index({slot})" for at in (number, number + len(totals)))
+            started.append(loop.block.variable(f"wgmma_3xtf32({total}, {left}, {parts}, {high}, {low})"))
+        following = split(loop, f"tl.minimum(step + 1, {coords.steps} - 1)")
+        sums = loop.block.variable(f"await_wgmma(({', '.join(started)},), 0)")
+        loop.block.line(f"release(empty.index({slot}))")
+        loop.block.line(f"{parts} = pinned({following})")
+        for number, total in enumerate(totals):
+            loop.block.line(f"{total} += {sums}[{number}]")
 
     def _pass_turn(self, scope: Scope, consumer: int) -> None:
         if self._tile.ping_pong > 1:

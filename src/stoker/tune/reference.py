@@ -155,6 +155,10 @@ class Expected:
             actual, wanted = written.view(self.values.dtype)[self.offsets].astype(wide), self.values.astype(wide)
             span = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
             is_close = np.abs(actual - wanted) <= (self.tolerance + allowance) * span
+            if self.has_steps and self.values.dtype.itemsize == 1:
+                # An approximate activation moves some bytes to the next code. Truncating would move half of them.
+                is_next = np.abs(actual - wanted) == 1
+                is_close |= is_next & (np.count_nonzero(is_next) <= wanted.size // 8)
         wrong = int(np.count_nonzero(~(is_close | (actual == wanted) | (np.isnan(actual) & np.isnan(wanted)))))
         if wrong <= (wanted.size // 100 if self.has_steps else 0):
             return None

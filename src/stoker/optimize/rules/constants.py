@@ -105,6 +105,24 @@ def join_biases(match: Match, *_: Value) -> Value | None:
     return None if bias is None else inner[0] + bias
 
 
+@rule("add", changes_rounding=True)
+def join_biases_of_bytes(match: Match, *_: Value) -> Value | None:
+    """(n * s + a) + b == n * s + (a + b) for a sum n of 8-bit products, whose own error is far larger."""
+    outer = split_constant(match.node)
+    node = match.producer(outer[0], "add") if outer and outer[0].dtype == FLOAT32 else None
+    inner = split_constant(node) if node else None
+    scaling = match.producer(inner[0], "mul") if inner else None
+    factors = split_constant(scaling) if scaling else None
+    if outer is None or inner is None or factors is None or not (is_modest(inner[1]) and is_modest(outer[1])):
+        return None
+    cast = match.producer(factors[0], "cast")
+    product = viewed(cast.inputs[0] if cast else factors[0]).node
+    if product is None or not isinstance(product.primitive, p.MatMul | p.Conv) or product.inputs[0].dtype.itemsize > 1:
+        return None
+    bias = _joined("add", inner[1], outer[1])
+    return None if bias is None else inner[0] + bias
+
+
 @rule("mul", changes_rounding=True)
 def join_scales(match: Match, *_: Value) -> Value | None:
     """(x * a) * s == x * (a * s)."""

@@ -238,6 +238,7 @@ RULES = (
     constants.divide_by_multiplying,
     constants.divide_once_per_row,
     constants.join_biases,
+    constants.join_biases_of_bytes,
     constants.join_scales,
     constants.requantize_in_one_step,
     constants.drop_loose_bound,

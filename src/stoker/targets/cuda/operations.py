@@ -137,6 +137,30 @@ def silu_argument(product: Apply) -> Scalar | None:
     return None
 
 
+def _factors(x: Scalar) -> list[Scalar]:
+    return list(x.arguments) if isinstance(x, Apply) and x.op == "mul" else [x]
+
+
+def _is_times(product: Sequence[Scalar], x: Scalar, factor: float) -> bool:
+    others = [each for each in product if each is not x]
+    is_scaled = len(product) == 2 and len(others) == 1
+    return is_scaled and isinstance(others[0], Literal) and math.isclose(others[0].value, factor, rel_tol=1e-6)
+
+
+def gelu_argument(product: Apply) -> Scalar | None:
+    """The `x` of a float32 `x * 0.5 * (1 + erf(x * 0.5**0.5))`, in whichever order it is multiplied."""
+    for pair, third in (product.arguments, product.arguments[::-1]) if product.dtype == FLOAT32 else ():
+        factors = [*_factors(pair), third]
+        for total in (each for each in factors if isinstance(each, Apply) and each.op == "add"):
+            for erf, one in (total.arguments, total.arguments[::-1]):
+                if isinstance(erf, Apply) and erf.op == "erf" and one is literal(1, FLOAT32):
+                    inner, outer = _factors(erf.arguments[0]), [each for each in factors if each is not total]
+                    for x in inner:
+                        if _is_times(inner, x, 0.5**0.5) and _is_times(outer, x, 0.5):
+                            return x
+    return None
+
+
 def may_cancel(total: Apply) -> bool:
     """Whether it adds or subtracts two float32 products. An FMA would round only one, so equal ones would leave a rest.
 

@@ -13,6 +13,7 @@ from stoker.loops.nests import Store
 from stoker.loops.scalars import Accumulator, Apply, Checked, Literal, Load, Lookup, Position, Scalar
 from stoker.targets.cuda.gpus import GpuModel
 from stoker.targets.cuda.operations import (
+    gelu_argument,
     may_cancel,
     quantization_of,
     silu_argument,
@@ -182,10 +183,16 @@ class Scope:
         return self.emit(f"(nearest_small_integer({{}}) + {shift}).to({type_name(dtype)})", self.scalar(x))
 
     def _before_rounding(self, x: Scalar) -> None:
-        """What is about to keep eight bits needs no exact erf."""
-        for part in scalars.walk([x]):
-            if isinstance(part, Apply) and (part.op, part.dtype) == ("erf", FLOAT32) and part not in self._scalars:
+        """What is about to keep eight bits needs no exact erf. An epilogue's GELU or SiLU is as rough as in FP16."""
+        parts = list(scalars.walk([x]))
+        is_rough = self.gpu.has_fast_tanh and any(isinstance(part, Accumulator) for part in parts)
+        for part in (each for each in parts if isinstance(each, Apply) and each not in self._scalars):
+            if (part.op, part.dtype) == ("erf", FLOAT32):
                 self._scalars[part] = self.emit("close_erf({})", self.scalar(part.arguments[0]))
+            elif is_rough and part.op == "mul" and (inner := gelu_argument(part)):
+                self._scalars[part] = self.emit("fast_gelu({})", self.scalar(inner))
+            elif is_rough and part.op == "mul" and (inner := silu_argument(part)):
+                self._scalars[part] = self.emit("fast_silu({})", self.scalar(inner))
 
     def _render(self, scalar: Scalar) -> Term:
         operands = [self._scalars[operand] for operand in scalar.operands]
@@ -202,6 +209,10 @@ class Scope:
                 scalar in self.approximable and self.gpu.has_fast_tanh and (x := silu_argument(scalar))
             ):
                 return self.emit("fast_silu({})", self._scalars[x])
+            case Apply(op="mul") if (
+                scalar in self.approximable and self.gpu.has_fast_tanh and (x := gelu_argument(scalar))
+            ):
+                return self.emit("fast_gelu({})", self._scalars[x])
             case Apply(op="xor", arguments=(Apply(op="and") as masked, _)) if scalar.dtype == INT32:
                 return self.emit("and_xor({}, {}, {})", *(self._scalars[x] for x in masked.arguments), operands[1])
             case Apply() if scalar not in self.approximable and may_cancel(scalar):

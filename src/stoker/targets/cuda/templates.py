@@ -20,13 +20,14 @@ from stoker.targets.cuda.gemm.arithmetic import Arithmetic, arithmetic_for
 from stoker.targets.cuda.gemm.depthwise import depthwise_candidates, is_depthwise
 from stoker.targets.cuda.gemm.first_layer import first_layer_gemms
 from stoker.targets.cuda.gemm.groups import merged_groups
-from stoker.targets.cuda.gemm.halo import halo_candidates
+from stoker.targets.cuda.gemm.halo import halo_candidates, staged_halo_candidates
 from stoker.targets.cuda.gemm.large_windows import has_large_window, large_window_candidates
 from stoker.targets.cuda.gemm.offers import offered_for
 from stoker.targets.cuda.gemm.operands import Gemm, gemm_of
 from stoker.targets.cuda.gemm.pooled import pooled_candidates
 from stoker.targets.cuda.gemm.search import any_size, gemm_candidates
 from stoker.targets.cuda.gemm.separable import fused_gemm
+from stoker.targets.cuda.gemm.shortcut import with_shortcut
 from stoker.targets.cuda.nests import nest_candidates
 from stoker.targets.cuda.setting import Setting
 from stoker.targets.cuda.simt import search as simt
@@ -36,6 +37,8 @@ from stoker.targets.cuda.simt.rewriting import packing_for
 ANCHORS = (MatMul, Conv, Attention)
 _NARROW_GROUP, _NARROW_SLOWNESS = 16, 2.0
 """Such groups waste most of each cache line. On an H100 they took 1.7 to 3.5 times their estimate."""
+_GATHERING_SLOWNESS = 1.4
+"""On an H100 the estimate of a first layer that gathers its windows is so much more hopeful than a packed one's."""
 _PLAIN_FLOAT32 = Arithmetic(FLOAT32, FLOAT32, on_tensor_cores=False)
 _MOST_FOR_EACH_MERGING = 2
 _BEHIND = 1.5
@@ -106,8 +109,13 @@ def _contraction_candidates(contraction: Contraction, arithmetic: Arithmetic, se
         slowness = _NARROW_SLOWNESS if setting.hint(plain.n_extent) <= _NARROW_GROUP else 1.0
         yield from itertools.islice(halo_candidates(merged, gemm, setting), 1)
         yield from itertools.islice(gemm_candidates(gemm, setting), _MOST_FOR_EACH_MERGING)
-    for gemm in (plain, *first_layer_gemms(contraction, arithmetic)):
-        yield from (replace(each, cost=each.cost * slowness) for each in offered_for(gemm, setting))
+    packed = list(first_layer_gemms(contraction, arithmetic))
+    for gemm in packed:
+        yield from staged_halo_candidates(gemm, setting)
+    slowness = _GATHERING_SLOWNESS if packed else slowness
+    yield from (replace(each, cost=each.cost * slowness) for each in offered_for(plain, setting))
+    for gemm in packed:
+        yield from offered_for(gemm, setting)
 
 
 def plain_gemm(region: Region, setting: Setting) -> Gemm | None:
@@ -116,10 +124,20 @@ def plain_gemm(region: Region, setting: Setting) -> Gemm | None:
     return gemm_of(contraction, arithmetic) if arithmetic and contraction else None
 
 
+def _shortcut_gemm(regions: Sequence[Region], setting: Setting) -> Gemm | None:
+    if not all(region.anchor for region in regions):
+        return None
+    first, second = (plain_gemm(region, setting) for region in regions)
+    return with_shortcut(first, second) if first and second else None
+
+
 def joint_candidates(regions: Sequence[Region], setting: Setting) -> Iterator[Candidate]:
     if len(regions) == 2 and regions[1].anchor is None and (first := plain_gemm(regions[0], setting)):
         yield from _tolerating(first.arithmetic, pooled_candidates(first, regions[1], setting))
     if not (arithmetic := _arithmetic(regions[-1], setting)):
+        return
+    if len(regions) == 2 and setting.gpu.sm == 90 and (both := _shortcut_gemm(regions, setting)):
+        yield from _tolerating(arithmetic, gemm_candidates(both, setting))
         return
     multiplier = _multiplier(arithmetic, setting)
     packing = packing_for(multiplier) if multiplier else arithmetic.unsplit()

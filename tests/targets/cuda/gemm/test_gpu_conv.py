@@ -82,7 +82,8 @@ def test_a_first_layer_keeps_nan_to_the_windows_that_hold_it(window, stride):
     x = random((1, 3, 14, 15))
     x[0, 0, 4, 4] = x[0, 2, 13, 13] = np.nan
     kinds = {candidate.name.split()[0] for candidate in problem.candidates() if "first_layer" in candidate.name}
-    problem.check(*(f"{kind} " for kind in kinds), arrays=[x])
+    halo = ["first_layer.* halo"] * (window > stride)
+    problem.check(*(f"{kind} (?!halo)" for kind in kinds), *halo, arrays=[x])
     assert len(kinds) > 1
 
 

@@ -81,6 +81,14 @@ def fast_silu(x):
 
 
 @triton.jit
+def fast_gelu(x):
+    """With `fast_erf`, whose constants take in the root of two."""
+    half = 0.5 * x
+    inner = x * multiply_add(x * x, tl.full((), 0.0356774, x.dtype), tl.full((), 0.7978845, x.dtype))
+    return multiply_add(half, fast_tanh(inner), half)
+
+
+@triton.jit
 def nearest_tf32(x):
     return tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,r", [x], tl.float32, is_pure=True, pack=1)
 

@@ -45,6 +45,8 @@ class Work:
     gates: int
     passes: int
     """Products for each of the GEMM's own: three in 3xTF32."""
+    main_loops: int
+    """Two with a shortcut, whose terms count in K."""
 
     @functools.cached_property
     def m(self) -> int:
@@ -62,7 +64,7 @@ def work_of(gemm: Gemm, setting: Setting) -> Work:
         setting.hint(count_of(gemm.batch)),
         tuple(setting.hint(extent_of(axis)) for axis in gemm.m),
         setting.hint(gemm.n_extent) * gemm.gates,
-        setting.hint(gemm.a.k_extent),
+        sum(setting.hint(each.a.k_extent) for each in gemm.main_loops),
         gemm.arithmetic.itemsize,
         gemm.arithmetic.on_tensor_cores,
         sum(isinstance(part, Apply) for part in left) + 8 * gemm.gathers,
@@ -75,6 +77,7 @@ def work_of(gemm: Gemm, setting: Setting) -> Work:
         setting.hint(sizes.total(buffer.nbytes for buffer in {*gemm.operands, *touched})),
         gemm.gates,
         3 if gemm.arithmetic.splits else 1,
+        len(gemm.main_loops),
     )
 
 
@@ -105,6 +108,7 @@ def registers(work: Work, tile: Tile) -> int:
     """For each thread."""
     threads = 32 * tile.warps * tile.subtiles
     left = tile.m * tile.k * (4 if work.a_steps > 16 else 1 if work.a_steps else 0)
+    left += tile.m * tile.n * (work.main_loops - 1)
     if work.passes > 1:
         left += tile.m * (tile.n + 3 * tile.k)
     return (tile.m * tile.n * 5 // 4 + left) // threads + (32 if tile.tma else 56)

@@ -3,8 +3,8 @@
 The GEMM reads a padded copy in which a window is a few long, aligned runs of memory. Each pixel of the copy holds the
 channels of several lines: as many as the window steps over, or all that it has.
 
-Runs may reach beyond the window. Zero weights would turn an infinity there into NaN, so those terms are masked, which
-TMA cannot do. The copy with all of a window's lines is larger, and needs no mask.
+Runs may reach beyond the window. Zero weights would turn an infinity there into NaN, so a tile that ends with a NaN is
+summed again without those terms. The copy with all of a window's lines is larger, and has fewer of them.
 """
 
 from __future__ import annotations
@@ -14,21 +14,20 @@ import math
 from collections.abc import Iterator
 
 from stoker.ir import shaping, sizes
-from stoker.ir.dtypes import FLOATS, working_dtype
+from stoker.ir.dtypes import FLOAT32, FLOATS, working_dtype
 from stoker.ir.graph import Value
 from stoker.ir.primitives import Conv
 from stoker.loops import scalars
 from stoker.loops.buffers import Buffer, Placement, whole
 from stoker.loops.contraction import Contraction, axes_over, extents_of
 from stoker.loops.nests import Nest, store
-from stoker.loops.scalars import Load
+from stoker.loops.scalars import Load, Reduction
 from stoker.targets.cuda.gemm.arithmetic import Arithmetic
-from stoker.targets.cuda.gemm.operands import Gemm, GemmOperand, Window, packed_b, zero_padded
+from stoker.targets.cuda.gemm.operands import Gemm, GemmOperand, Window, packed_b, product_at, zero_padded
 from stoker.targets.cuda.setting import VECTOR_BYTES
 
 _MOST_CHANNELS = 7
 _LINE_BYTES = 128
-_TMA_BYTES = 64
 
 
 def first_layer_gemms(contraction: Contraction, arithmetic: Arithmetic) -> Iterator[Gemm]:
@@ -44,12 +43,13 @@ def first_layer_gemms(contraction: Contraction, arithmetic: Arithmetic) -> Itera
     run, whole_lines = (_round_up(width * pixel, n // arithmetic.itemsize) for n in (VECTOR_BYTES, _LINE_BYTES))
     folded = _packed(contraction, arithmetic, fold, pixel, whole_lines if 6 * whole_lines <= 7 * run else run)
     yield folded
-    if not isinstance(folded.a.element, Load):
-        for unit in (vector, _TMA_BYTES // arithmetic.itemsize):
-            pixel = _round_up(height * channels, unit // math.gcd(stride, width, unit))
-            yield dataclasses.replace(
-                _packed(contraction, arithmetic, height, pixel, width * pixel), kind=f"first_layer_{pixel}"
-            )
+    if not folded.cells:
+        in_cells = _packed(contraction, arithmetic, fold, pixel, _round_up(width, stride) * pixel)
+        yield dataclasses.replace(in_cells, kind="first_layer_in_cells")
+    if folded.exact:
+        pixel = _round_up(height * channels, vector // math.gcd(stride, width, vector))
+        tall = _packed(contraction, arithmetic, height, pixel, width * pixel)
+        yield dataclasses.replace(tall, kind=f"first_layer_{pixel}")
 
 
 def _round_up(count: int, unit: int) -> int:
@@ -85,13 +85,28 @@ def _packed(contraction: Contraction, arithmetic: Arithmetic, fold: int, pixel: 
     rows, (image, line, place) = axes_over((images, *extents))
     (column, term), _ = axes_over((outputs, lines * run))
     offset = source.at((image, term.size % run, line + term.size // run, place))
-    element = Load(scalars.memory_dtype(copy.buffer), copy.buffer, offset, 1)
+    left = GemmOperand(Load(scalars.memory_dtype(copy.buffer), copy.buffer, offset, 1), term)
+    right, exact = packed_b(w, matrix, left.k_extent, (column.size,), arithmetic), None
     if arithmetic.left in FLOATS and (lines * fold, run) != (height, width * pixel):
         tap = term.size // run * fold + sizes.minimum(term.size % run % pixel // channels, fold - 1)
         is_read = sizes.less(tap, height) * sizes.less(term.size % run, width * pixel)
-        element = scalars.choose(is_read, element, scalars.literal(0, element.dtype))
-    left = GemmOperand(element, term)
-    right = packed_b(w, matrix, left.k_extent, (column.size,), arithmetic)
-    window = Window(source, Conv((1, 1), (1, 1), (0, 0), (0, 0), 1, conv.dtype), (lines, 1))
+        product = product_at(left, right, term.size)
+        exact = Reduction(FLOAT32, "add", (term,), scalars.choose(is_read, product, scalars.literal(0, FLOAT32)))
+    plain, cell = Conv((1, 1), (1, 1), (0, 0), (0, 0), 1, conv.dtype), stride * pixel
+    cells = Placement(copy.buffer, (images, cell, space[0], space[1] // stride), strides)
     stores = tuple(contraction.epilogue((image, column.size, line, place)))
-    return Gemm("first_layer", arithmetic, (), rows, contraction.gate, column, left, right, stores, window, (staging,))
+    return Gemm(
+        "first_layer",
+        arithmetic,
+        (),
+        rows,
+        contraction.gate,
+        column,
+        left,
+        right,
+        stores,
+        Window(source, plain, (lines, 1)),
+        (staging,),
+        exact=exact,
+        cells=None if run % cell else Window(cells, plain, (lines, run // cell)),
+    )

@@ -12,13 +12,12 @@ from dataclasses import replace
 from stoker.ir import functions, shaping, sizes
 from stoker.ir.dtypes import BOOL, FLOAT32, FLOATS, UINT8
 from stoker.ir.graph import Value
-from stoker.loops import scalars
 from stoker.loops.buffers import Buffer, Placement
 from stoker.loops.contraction import Contraction, convolution, extents_of
 from stoker.loops.regions import Operand
-from stoker.loops.scalars import Reduction, Substitution, extent_of
+from stoker.loops.scalars import Reduction, extent_of
 from stoker.targets.cuda.gemm.arithmetic import Arithmetic
-from stoker.targets.cuda.gemm.operands import Gemm, gemm_of
+from stoker.targets.cuda.gemm.operands import Gemm, gemm_of, product_at
 
 _WIDTHS_IN_BYTES = (64, 128)
 
@@ -72,6 +71,4 @@ def _exact(merged: Contraction, gemm: Gemm, count: int) -> Reduction:
     channels = extent_of(merged.channel)
     tap, own = sizes.new_axis(sizes.product(merged.window)), sizes.new_axis(channels // count)
     term = tap.size * channels + gemm.n.size // (gemm.n_extent // count) * extent_of(own) + own.size
-    at = Substitution({gemm.a.k: term, gemm.b.k: term})
-    a, *b = (scalars.convert(at.scalar(x), FLOAT32) for x in (gemm.a.element, gemm.b.element, gemm.b.low) if x)
-    return Reduction(FLOAT32, "add", (tap, own), scalars.apply("mul", a, scalars.apply("add", *b) if b[1:] else b[0]))
+    return Reduction(FLOAT32, "add", (tap, own), product_at(gemm.a, gemm.b, term))

@@ -31,6 +31,7 @@ from stoker.targets.cuda.gemm.cost_model import work_of
 from stoker.targets.cuda.gemm.halo_tiles import CORE_ROWS, WGMMA_ROWS, HaloTile, Stencil
 from stoker.targets.cuda.gemm.operands import Gemm
 from stoker.targets.cuda.gemm.scheduler import Results, along
+from stoker.targets.cuda.gemm.staging import after_staging
 from stoker.targets.cuda.gemm.tiles import Part
 from stoker.targets.cuda.gemm.warp_specialized import HOPPER
 from stoker.targets.cuda.guards import fast_guard
@@ -79,24 +80,43 @@ def _input(x: Operand, arithmetic: Arithmetic) -> tuple[tma.TmaTensor | None, _P
 
 
 def halo_candidates(contraction: Contraction, gemm: Gemm, setting: Setting) -> Iterator[Candidate]:
-    conv, arithmetic = contraction.conv, gemm.arithmetic
-    window, gpu = sizes.static(contraction.window), setting.gpu
-    if not (gpu.sm == 90 and gpu.has_tma and arithmetic.on_tensor_cores) or arithmetic.splits:
-        return
-    if not (conv and window and math.prod(window) > 1 and set(conv.strides) == {1} and gemm.gates == 1):
-        return
-    if contraction.a.operand.is_constant or not gemm.b.is_packed:
-        return
-    stencil = Stencil(work_of(gemm, setting), window, conv.dilations)
-    work, (a, prologue) = stencil.work, _input(contraction.a.operand, arithmetic)
+    conv, window, x = contraction.conv, sizes.static(contraction.window), contraction.a.operand
+    if conv and window and _takes(gemm, window, setting) and set(conv.strides) == {1} and not x.is_constant:
+        stencil = Stencil(work_of(gemm, setting), window, conv.dilations)
+        yield from _candidates(gemm, stencil, *_input(x, gemm.arithmetic), conv.before, setting)
+
+
+def staged_halo_candidates(gemm: Gemm, setting: Setting) -> Iterator[Candidate]:
+    """For a GEMM whose staging leaves its input as `cells`."""
+    if gemm.cells and (window := sizes.static(gemm.cells.taps)) and _takes(gemm, window, setting):
+        conv, a = gemm.cells.conv, tma.windowed_tensor(gemm.cells)
+        stencil = Stencil(work_of(gemm, setting), window, conv.dilations)
+        yield from after_staging(gemm, setting, _candidates(gemm, stencil, a, None, conv.before, setting))
+
+
+def _takes(gemm: Gemm, window: Sequence[int], setting: Setting) -> bool:
+    gpu, arithmetic = setting.gpu, gemm.arithmetic
+    has_wgmma = gpu.sm == 90 and gpu.has_tma and arithmetic.on_tensor_cores and not arithmetic.splits
+    return has_wgmma and math.prod(window) > 1 and gemm.gates == 1 and gemm.b.is_packed
+
+
+def _candidates(
+    gemm: Gemm,
+    stencil: Stencil,
+    a: tma.TmaTensor | None,
+    prologue: _Prologue | None,
+    before: Sequence[Size],
+    setting: Setting,
+) -> Iterator[Candidate]:
+    work = stencil.work
     b = tma.tensor_of(gemm.b.element, [[*gemm.batch, gemm.gate, gemm.n], [gemm.b.k]])
     is_large = work.batch * work.m * work.n * work.k >= _WORTH_OFFERING
     if not (a and b and is_large) or stencil.channels * work.itemsize % VECTOR_BYTES:
         return
     shape, strides = (stencil.taps, b.shape[0], stencil.channels), (stencil.channels, *b.strides)
-    operands = _Operands(a, tma.TmaTensor(b.buffer, b.offset, shape, strides), (0, *conv.before), prologue)
+    operands = _Operands(a, tma.TmaTensor(b.buffer, b.offset, shape, strides), (0, *before), prologue)
     guard = fast_guard(gemm.stores, [count_of((*gemm.batch, *gemm.m, gemm.n))], gemm.operands)
-    for cost, tile in halo_tiles.ranked_tiles(stencil, gpu)[:_MOST_OFFERED]:
+    for cost, tile in halo_tiles.ranked_tiles(stencil, setting.gpu)[:_MOST_OFFERED]:
         launches = functools.partial(_launches, gemm, operands, tile, setting, guard)
         yield Candidate(f"{gemm.kind} halo {tile}", launches, cost, guard)
 

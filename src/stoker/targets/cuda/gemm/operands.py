@@ -16,7 +16,7 @@ from stoker.loops.contraction import Contraction, extents_of
 from stoker.loops.decoding import PackedWeights
 from stoker.loops.nests import Nest, Store, count_of
 from stoker.loops.regions import Operand
-from stoker.loops.scalars import Load, Reduction, Scalar, extent_of
+from stoker.loops.scalars import Accumulator, Load, Reduction, Scalar, Substitution, extent_of
 from stoker.targets.cuda.gemm.arithmetic import Arithmetic
 from stoker.targets.cuda.setting import VECTOR_BYTES
 
@@ -81,6 +81,19 @@ class Expansion:
     n: Symbol
 
 
+@dataclass(frozen=True, eq=False)
+class ShortcutSum(Accumulator):
+    """In an epilogue, the result of its `Shortcut`."""
+
+
+@dataclass(frozen=True)
+class Shortcut:
+    """A second GEMM over the same results. Its stores are not done: the epilogue takes its `total`."""
+
+    gemm: Gemm
+    total: ShortcutSum
+
+
 @dataclass(frozen=True)
 class Gemm:
     """One GEMM for each point of `batch`. `staging` prepares what A reads."""
@@ -104,6 +117,13 @@ class Gemm:
     """Does the epilogue, where the stores leave only partial sums."""
     exact: Reduction | None = None
     """Where the main loop may make a NaN that the model does not: the sum by which a tile that has one is redone."""
+    shortcut: Shortcut | None = None
+    cells: Window | None = None
+    """The same terms as a window of stride 1, over cells of pixels that do not overlap (space to depth)."""
+
+    @property
+    def main_loops(self) -> tuple[Gemm, ...]:
+        return (self.shortcut.gemm, self) if self.shortcut else (self,)
 
     @property
     def n_extent(self) -> Size:
@@ -122,11 +142,18 @@ class Gemm:
     def elements(self) -> list[Scalar]:
         """Everything that is multiplied."""
         inner = [self.expansion.b.element, *(x for _, x in self.expansion.results)] if self.expansion else []
-        return [self.a.element, self.b.element, *inner]
+        return [*(operand.element for each in self.main_loops for operand in (each.a, each.b)), *inner]
 
     @property
     def operands(self) -> list[Buffer]:
         return list({part.buffer: None for part in scalars.walk(self.elements) if isinstance(part, Load)})
+
+
+def product_at(left: GemmOperand, right: GemmOperand, term: Size) -> Scalar:
+    """One term of the sum, in float32."""
+    at = Substitution({left.k: term, right.k: term})
+    a, *b = (scalars.convert(at.scalar(x), FLOAT32) for x in (left.element, right.element, right.low) if x)
+    return scalars.apply("mul", a, scalars.apply("add", *b) if b[1:] else b[0])
 
 
 def zero_padded(x: Value, extent: Size) -> Value:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -145,6 +146,14 @@ class TileCoordinates:
         each = scope.size(step_count(self.gemm, self.tile) // lines)
         self._skipped = scope.block.value(f"{first} * {each}")
         self.steps = scope.block.value(f"tl.maximum(tl.minimum({reached}, {lines}) - {first}, 1) * {each}")
+
+    def of(self, gemm: Gemm) -> TileCoordinates:
+        """The same tile in one of the GEMM's `main_loops`."""
+        if gemm is self.gemm:
+            return self
+        other = copy.copy(self)
+        other.gemm, other._skipped, other.steps = gemm, "0", self.scope.size(step_count(gemm, self.tile)).text
+        return other
 
     def first_k(self, scope: Scope, step: str) -> str:
         steps = scope.size(step_count(self.gemm, self.tile))

@@ -18,11 +18,11 @@ from stoker.targets.cuda.gemm.cost_model import Work
 from stoker.targets.cuda.gemm.multistage import multistage_launches
 from stoker.targets.cuda.gemm.operands import Gemm
 from stoker.targets.cuda.gemm.scheduler import partial_sums
+from stoker.targets.cuda.gemm.staging import after_staging
 from stoker.targets.cuda.gemm.tiles import SplitK, Tile
 from stoker.targets.cuda.gemm.warp_specialized import consumer_registers, warp_specialized_launch
 from stoker.targets.cuda.gpus import GpuModel
 from stoker.targets.cuda.guards import fast_guard
-from stoker.targets.cuda.nests import nest_candidates
 from stoker.targets.cuda.setting import Setting, last_resort
 from stoker.targets.cuda.tiling import power_of_two
 
@@ -71,10 +71,10 @@ class _Space:
 
 
 def _space_of(gemm: Gemm, setting: Setting) -> _Space:
-    work, gpu, window = cost_model.work_of(gemm, setting), setting.gpu, gemm.window
-    is_flat = gpu.has_tma and tma.can_use_tma(gemm, boxed=False)
-    is_boxed = gpu.has_tma and not is_flat and tma.can_use_tma(gemm, boxed=True)
-    channels = sizes.known_multiple(window.source.shape[1]) if is_boxed and window else 0
+    work, gpu, loops = cost_model.work_of(gemm, setting), setting.gpu, gemm.main_loops
+    is_flat = gpu.has_tma and all(tma.can_use_tma(each, boxed=False) for each in loops)
+    is_boxed = gpu.has_tma and not is_flat and all(tma.can_use_tma(each, boxed=True) for each in loops)
+    channels = math.gcd(*(sizes.known_multiple(x.window.source.shape[1]) for x in loops if x.window and is_boxed))
     # Few rows at the hinted sizes say little about how many there may be.
     most_rows = work.m if isinstance(count_of(gemm.m), int) else max(work.m, 32)
     most_rows = min(most_rows, _MOST_DECODING_ROWS) if gemm.b.encoding else most_rows
@@ -173,7 +173,7 @@ def _specialized(shape: Tile, blocks: int, steps: int, space: _Space) -> Iterato
     most = _MOST_STAGES if persistent_blocks else min(max(steps, 2), _MOST_STAGES)
     for consumers in (1, 2) if persistent_blocks and has_room_for_two else (shape.subtiles,):
         budget = consumer_registers(shape._replace(consumers=consumers))
-        if space.work.passes > 1 and cost_model.registers(space.work, shape) > budget:
+        if space.work.passes * space.work.main_loops > 1 and cost_model.registers(space.work, shape) > budget:
             continue
         options = (
             shape._replace(stages=stages, consumers=consumers, persistent_blocks=persistent_blocks)
@@ -189,6 +189,8 @@ def _ranked(space: _Space) -> list[tuple[float, Tile]]:
     """Best first. Of tiles that differ only in details, just one is kept, so that those timed are unlike."""
     tiles = filter(space.fits, _computing_tiles(space) if space.computes_a else _tiles(space))
     tiles = filter(lambda tile: tile.n % (_COLUMNS[0] * space.work.gates) == 0, tiles)
+    if space.work.main_loops > 1:
+        tiles = filter(lambda tile: tile.consumers and tile.split_k == 1, tiles)
     timed = sorted(
         ((cost_model.seconds(space.work, tile, space.gpu), tile) for tile in tiles), key=lambda pair: pair[0]
     )
@@ -216,26 +218,22 @@ def ranked_tiles(gemm: Gemm, setting: Setting) -> list[tuple[float, Tile]]:
 
 
 def gemm_candidates(gemm: Gemm, setting: Setting) -> Iterator[Candidate]:
+    return after_staging(gemm, setting, _main_loops(gemm, setting))
+
+
+def _main_loops(gemm: Gemm, setting: Setting) -> Iterator[Candidate]:
     extents = [count_of((*gemm.batch, *gemm.m, gemm.n)), gemm.b.k_extent]
     computed = [Store(gemm.stores[0].buffer, 0, x) for x in (gemm.a.element, gemm.b.element) if isinstance(x, Apply)]
     guard = fast_guard([*gemm.stores, *computed], extents, gemm.operands)
-    staged = next(nest_candidates(gemm.staging, setting.hints, setting.gpu), None)
-    both = guard
-    if staged:
-        both = Guard(guard.condition * staged.guard.condition, (*guard.aligned, *staged.guard.aligned))
 
     def launches(tile: Tile) -> list[Launch]:
-        before = staged.launches() if staged else ()
         if tile.consumers:
-            return [*before, warp_specialized_launch(gemm, tile, setting, guard)]
-        return [*before, *multistage_launches(gemm, tile, setting, guard)]
-
-    staged_bytes = sizes.total(item.buffer.nbytes for nest in gemm.staging for item in nest.stores)
-    staging = setting.gpu.seconds_to_move(2 * setting.hint(staged_bytes)) if staged else 0
+            return [warp_specialized_launch(gemm, tile, setting, guard)]
+        return multistage_launches(gemm, tile, setting, guard)
 
     def cost_with(tile: Tile, registers: int) -> float:
         whole = tile._replace(n=tile.columns, gates=1)
-        return cost_model.seconds(cost_model.work_of(gemm, setting), whole, setting.gpu, held=registers) + staging
+        return cost_model.seconds(cost_model.work_of(gemm, setting), whole, setting.gpu, held=registers)
 
     for cost, tile in ranked_tiles(gemm, setting):
         partial = partial_sums(gemm, tile) if tile.split_k > 1 else None
@@ -244,9 +242,9 @@ def gemm_candidates(gemm: Gemm, setting: Setting) -> Iterator[Candidate]:
         yield Candidate(
             f"{gemm.kind} {tile}{gemm.arithmetic.label}",
             functools.partial(launches, tile),
-            cost + staging,
-            Guard(both.condition * is_few, both.aligned),
-            staged_bytes + (partial.nbytes if partial else 0),
+            cost,
+            Guard(guard.condition * is_few, guard.aligned),
+            partial.nbytes if partial else 0,
             cost_with=None if tile.consumers else functools.partial(cost_with, tile),
         )
 

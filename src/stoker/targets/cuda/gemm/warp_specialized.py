@@ -10,6 +10,8 @@ In 3xTF32 a stage holds both parts of B, and a consumer splits A in its register
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from stoker.ir import sizes
 from stoker.loops.kernels import Guard, Launch
 from stoker.targets.cuda.gemm import pdl, tma
@@ -46,34 +48,49 @@ def _lanes_in(layout: str) -> Lanes:
     return lambda scope, length, dimension: scope.block.value(f"lanes({length}, {dimension}, {layout})")
 
 
+class _MainLoop(NamedTuple):
+    """The descriptors of its operands, and how many of a tile's steps come before its own."""
+
+    gemm: Gemm
+    left: str
+    rights: list[tuple[Part, str]]
+    first_step: int
+
+
 class _Kernel:
     def __init__(self, gemm: Gemm, tile: Tile, setting: Setting, guard: Guard) -> None:
         self._gemm, self._tile, self._setting = gemm, tile, setting
         self._writer = setting.writer(gemm.kind, guard)
         self._writer.use(HOPPER, "*")
         self._writer.use(SUPPORT, "cluster_arrive", "cluster_wait")
-        self._parts, self._steps = parts(tile.n), setting.hint(step_count(gemm, tile))
+        self._parts = parts(tile.n)
         self._tiles = sizes.product(tile_counts(gemm, tile)) * tile.split_k
         self._blocks = sizes.minimum(self._tiles, tile.persistent_blocks) if tile.persistent_blocks else self._tiles
         boxed, parameters = bool(tile.box), self._writer.parameters
         self._result = tma.result_tensor(gemm, boxed=boxed) if tile.split_k == 1 else None
         self._residual = tma.residual(gemm, boxed=boxed) if self._result else None
-        self._left = tma.a_descriptor(gemm, tile, parameters)
         halves = (False, True) if gemm.arithmetic.splits else (False,)
-        self._rights = [
-            (part, tma.b_descriptor(gemm, tile, part, parameters, is_low=is_low))
-            for is_low in halves
-            for part in b_parts(tile)
-        ]
+        self._loops: list[_MainLoop] = []
+        self._steps = 0
+        for each in gemm.main_loops:
+            left = tma.a_descriptor(each, tile, parameters)
+            rights = [
+                (part, tma.b_descriptor(each, tile, part, parameters, is_low=is_low))
+                for is_low in halves
+                for part in b_parts(tile)
+            ]
+            self._loops.append(_MainLoop(each, left, rights, self._steps))
+            self._steps += setting.hint(step_count(each, tile))
         gemm.arithmetic.declare(self._writer)
-        self._has_room = pdl.has_room(tile) and not (gemm.arithmetic.splits and tile.columns > _FEW_COLUMNS)
+        is_crowded = gemm.arithmetic.splits or gemm.shortcut
+        self._has_room = pdl.has_room(tile) and not (is_crowded and tile.columns > _FEW_COLUMNS)
 
     def launch(self) -> Launch:
-        tile, writer = self._tile, self._writer
+        tile, writer, first = self._tile, self._writer, self._loops[0]
         line = writer.body.block.line
         pdl.prefetch_weights(writer, self._gemm, self._blocks, self._setting)
-        line(f"left = stages_for({self._left}, {tile.stages * tile.subtiles})")
-        line(f"rights = ({''.join(f'stages_for({right}, {tile.stages}), ' for _, right in self._rights)})")
+        line(f"left = stages_for({first.left}, {tile.stages * tile.subtiles})")
+        line(f"rights = ({''.join(f'stages_for({right}, {tile.stages}), ' for _, right in first.rights)})")
         outputs = [self._descriptor(self._result, part) for part in self._parts] if self._result else []
         line(f"outputs = ({''.join(f'stages_for({output}, {tile.consumers}), ' for output in outputs)})")
         residuals = "outputs"
@@ -116,34 +133,40 @@ class _Kernel:
         return TileCoordinates(self._gemm, tile, loop, f"(tl.program_id(0) + turn * {tile.persistent_blocks})"), "turn"
 
     def _write_producer(self, scope: Scope) -> None:
-        gemm, tile = self._gemm, self._tile
+        gemm, tile, leading = self._gemm, self._tile, self._loops[0]
         scope.block.line("left, rights, full, empty = ring")
-        count = (tile.m + sum(part.length for part, _ in self._rights)) * tile.k * gemm.arithmetic.itemsize
+        count = (tile.m + sum(part.length for part, _ in leading.rights)) * tile.k * gemm.arithmetic.itemsize
 
-        def copy_right(coords: TileCoordinates, loop: Scope, slot: str, condition: str) -> None:
+        def copy_right(main: _MainLoop, coords: TileCoordinates, loop: Scope, slot: str, condition: str) -> None:
             first = coords.first_k(loop, "step")
             loop.block.line(f"expect(full.index({slot}), {count}, {condition})")
-            for number, (part, source) in enumerate(self._rights):
+            for number, (part, source) in enumerate(main.rights):
                 target = f"full.index({slot}), rights[{number}].index({slot})"
                 loop.block.line(f"tma_load({source}, {coords.b_corner(part, first)}, {target}, {condition})")
 
-        ahead = min(self._steps, tile.stages) if gemm.b.is_packed else 0
-        start = TileCoordinates(gemm, tile, scope, "tl.program_id(0)")
-        copy_right(start, start.scope.nested(f"for step in range({ahead}):"), "step", "True")
+        ahead = min(self._setting.hint(step_count(leading.gemm, tile)), tile.stages) if leading.gemm.b.is_packed else 0
+        start = TileCoordinates(gemm, tile, scope, "tl.program_id(0)").of(leading.gemm)
+        copy_right(leading, start, start.scope.nested(f"for step in range({ahead}):"), "step", "True")
         self._writer.wait(scope)
 
-        coords, turn = self._each_tile(scope, 0, 1)
-        loop = coords.scope.nested(f"for step in range({coords.steps}):")
-        position = loop.block.value(f"{turn} * {self._steps} + step")
-        slot = loop.block.value(f"{position} % {tile.stages}")
-        loop.block.line(f"wait(empty.index({slot}), {position} // {tile.stages} + 1)")
-        copy_right(coords, loop, slot, f"{position} >= {ahead}")
-        for subtile in range(tile.subtiles):
-            corner = coords.a_corner(loop, coords.first_k(loop, "step"), subtile)
-            target = f"full.index({slot}), left.index({slot} * {tile.subtiles} + {subtile})"
-            loop.block.line(f"tma_load({self._left}, {corner}, {target})")
+        whole, turn = self._each_tile(scope, 0, 1)
+        for main in self._loops:
+            coords = whole.of(main.gemm)
+            loop = coords.scope.nested(f"for step in range({coords.steps}):")
+            position = loop.block.value(f"{self._first_position(main, turn)} + step")
+            slot = loop.block.value(f"{position} % {tile.stages}")
+            loop.block.line(f"wait(empty.index({slot}), {position} // {tile.stages} + 1)")
+            copy_right(main, coords, loop, slot, f"{position} >= {ahead}")
+            for subtile in range(tile.subtiles):
+                corner = coords.a_corner(loop, coords.first_k(loop, "step"), subtile)
+                target = f"full.index({slot}), left.index({slot} * {tile.subtiles} + {subtile})"
+                loop.block.line(f"tma_load({main.left}, {corner}, {target})")
         if tile.split_k > 1:
             scope.block.line("cluster_arrive()")
+
+    def _first_position(self, main: _MainLoop, turn: str) -> str:
+        """How many stages have gone through the ring before."""
+        return f"{turn} * {self._steps} + {main.first_step}"
 
     def _layout(self, part: Part) -> str:
         tile = self._tile
@@ -166,7 +189,10 @@ class _Kernel:
             self._request_residual(coords, consumer)
         if tile.ping_pong > 1:
             line(f"wait(turns.index({consumer}), {own} + {1 - consumer})")
-        totals = self._sums(coords, turn, consumer)
+        *others, totals = (self._sums(main, coords.of(main.gemm), turn, consumer) for main in self._loops)
+        if gemm.shortcut:
+            for each in results:
+                each.scope.give(gemm.shortcut.total, Term(others[0][each.part], each.axes))
         if tile.split_k > 1:
             self._meet(coords, results, totals)
         elif self._result:
@@ -192,18 +218,19 @@ class _Kernel:
             corner = coords.result_corner(part, consumer % tile.subtiles)
             line(f"tma_load({self._descriptor(tensor, part)}, {corner}, {target})")
 
-    def _sums(self, coords: TileCoordinates, turn: str, consumer: int) -> dict[Part, str]:
+    def _sums(self, main: _MainLoop, coords: TileCoordinates, turn: str, consumer: int) -> dict[Part, str]:
         tile, scope, dtype = self._tile, coords.scope, type_name(self._gemm.arithmetic.accumulator)
         rows, subtile = tile.m // tile.subtiles, consumer % tile.subtiles
         starts = (f"zero_accumulator({rows}, {part.length}, {dtype}, {self._layout(part)})" for part in b_parts(tile))
         totals = [scope.block.variable(start) for start in starts]
+        start = self._first_position(main, turn)
         if self._gemm.arithmetic.splits:
-            self._sum_in_3xtf32(coords, turn, subtile, totals)
-            self._pass_turn(scope, consumer)
+            self._sum_in_3xtf32(coords, start, subtile, totals)
+            self._pass_turn(main, scope, consumer)
             return dict(zip(b_parts(tile), totals, strict=True))
         listed = "".join(f"{total}, " for total in totals)
         loop = scope.nested(f"for step in range({coords.steps}):")
-        position = loop.block.value(f"{turn} * {self._steps} + step")
+        position = loop.block.value(f"{start} + step")
         slot = loop.block.value(f"{position} % {tile.stages}")
         loop.block.line(f"wait(full.index({slot}), {position} // {tile.stages})")
         left = f"left.index({slot} * {tile.subtiles} + {subtile})"
@@ -214,19 +241,19 @@ class _Kernel:
         # The stage before is free once no more than this step's products are under way.
         loop.block.line(f"{listed}= await_wgmma(({', '.join(started)},), {len(totals)})")
         loop.block.line(f"release(empty.index(({position} + {tile.stages - 1}) % {tile.stages}), step > 0)")
-        self._pass_turn(scope, consumer)
-        finished = [f"sum{number}" for number in range(len(totals))]
+        self._pass_turn(main, scope, consumer)
+        finished = [f"sum_{total}" for total in totals]
         scope.block.line(f"{', '.join(finished)}, = await_wgmma(({listed}), 0)")
-        if tile.persistent_blocks:
-            scope.block.line(f"release(empty.index(({turn} * {self._steps} + {self._steps - 1}) % {tile.stages}))")
+        if tile.persistent_blocks or main is not self._loops[-1]:
+            scope.block.line(f"release(empty.index(({start} + {coords.steps} - 1) % {tile.stages}))")
         return dict(zip(b_parts(tile), finished, strict=True))
 
-    def _sum_in_3xtf32(self, coords: TileCoordinates, turn: str, subtile: int, totals: list[str]) -> None:
+    def _sum_in_3xtf32(self, coords: TileCoordinates, start: str, subtile: int, totals: list[str]) -> None:
         """The next step's A is split while this step's products are under way."""
         tile, layout = self._tile, f"operand_layout({self._layout(self._parts[0])})"
 
         def stage(scope: Scope, step: str) -> tuple[str, str, str]:
-            position = scope.block.value(f"{turn} * {self._steps} + {step}")
+            position = scope.block.value(f"{start} + {step}")
             slot = scope.block.value(f"{position} % {tile.stages}")
             return position, slot, f"left.index({slot} * {tile.subtiles} + {subtile})"
 
@@ -251,8 +278,8 @@ class _Kernel:
         for number, total in enumerate(totals):
             loop.block.line(f"{total} += {sums}[{number}]")
 
-    def _pass_turn(self, scope: Scope, consumer: int) -> None:
-        if self._tile.ping_pong > 1:
+    def _pass_turn(self, main: _MainLoop, scope: Scope, consumer: int) -> None:
+        if self._tile.ping_pong > 1 and main is self._loops[-1]:
             scope.block.line(f"release(turns.index({1 - consumer}))")
 
     def _meet(self, coords: TileCoordinates, results: list[Results], totals: dict[Part, str]) -> None:

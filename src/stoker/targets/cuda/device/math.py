@@ -142,7 +142,8 @@ def byte_as_float(x):
 
 @triton.jit
 def has_nan(matrix):
-    return tl.reduce(tl.reduce((matrix != matrix).to(tl.int32), 1, combine_add), 0, combine_add) != 0
+    total = tl.reduce(tl.reduce(matrix, 1, combine_max), 0, combine_max)
+    return total != total
 
 
 @triton.jit

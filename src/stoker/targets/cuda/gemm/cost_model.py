@@ -45,8 +45,13 @@ class Work:
     gates: int
     passes: int
     """Products for each of the GEMM's own: three in 3xTF32."""
-    main_loops: int
-    """Two with a shortcut, whose terms count in K."""
+    shortcut_k: int = 0
+    """The terms of a shortcut, which has its own sums. They count in K."""
+
+    @property
+    def depths(self) -> tuple[int, ...]:
+        """Of each main loop."""
+        return (self.shortcut_k, self.k - self.shortcut_k) if self.shortcut_k else (self.k,)
 
     @functools.cached_property
     def m(self) -> int:
@@ -77,7 +82,7 @@ def work_of(gemm: Gemm, setting: Setting) -> Work:
         setting.hint(sizes.total(buffer.nbytes for buffer in {*gemm.operands, *touched})),
         gemm.gates,
         3 if gemm.arithmetic.splits else 1,
-        len(gemm.main_loops),
+        setting.hint(gemm.shortcut.gemm.a.k_extent) if gemm.shortcut else 0,
     )
 
 
@@ -92,7 +97,8 @@ def _box_count(extents: tuple[int, ...], box: tuple[int, ...]) -> int:
 
 
 def step_count(work: Work, tile: Tile) -> int:
-    return -(-work.k // (tile.k * tile.split_k))
+    step = tile.k * tile.split_k
+    return -(-work.shortcut_k // step) - (work.shortcut_k - work.k) // step
 
 
 def shared_bytes(work: Work, tile: Tile) -> int:
@@ -108,7 +114,7 @@ def registers(work: Work, tile: Tile) -> int:
     """For each thread."""
     threads = 32 * tile.warps * tile.subtiles
     left = tile.m * tile.k * (4 if work.a_steps > 16 else 1 if work.a_steps else 0)
-    left += tile.m * tile.n * (work.main_loops - 1)
+    left += tile.m * tile.n * bool(work.shortcut_k)
     if work.passes > 1:
         left += tile.m * (tile.n + 3 * tile.k)
     return (tile.m * tile.n * 5 // 4 + left) // threads + (32 if tile.tma else 56)

@@ -89,10 +89,10 @@ def _up_to(choices: Sequence[int], extent: int) -> list[int]:
 
 def _shapes(space: _Space) -> Iterator[Tile]:
     work = space.work
-    depths = _up_to([depth for n in _DEPTH_BYTES if (depth := n // work.itemsize) >= space.least_k], work.k)
+    depths = _up_to([depth for n in _DEPTH_BYTES if (depth := n // work.itemsize) >= space.least_k], min(work.depths))
     if not work.on_tensor_cores:
         depths = depths[:2]
-    elif work.k * work.itemsize % _LINE_BYTES == 0:
+    elif math.gcd(*work.depths) * work.itemsize % _LINE_BYTES == 0:
         # As CUTLASS does before Hopper, half a line is tried too: large tiles then have room for three stages or more.
         least = _LINE_BYTES if space.gpu.shared_bytes_per_block > _AMPERES_SHARED_BYTES else _LINE_BYTES // 2
         depths = [depth for depth in depths if depth * work.itemsize >= least]
@@ -173,7 +173,7 @@ def _specialized(shape: Tile, blocks: int, steps: int, space: _Space) -> Iterato
     most = _MOST_STAGES if persistent_blocks else min(max(steps, 2), _MOST_STAGES)
     for consumers in (1, 2) if persistent_blocks and has_room_for_two else (shape.subtiles,):
         budget = consumer_registers(shape._replace(consumers=consumers))
-        if space.work.passes * space.work.main_loops > 1 and cost_model.registers(space.work, shape) > budget:
+        if (space.work.passes > 1 or space.work.shortcut_k) and cost_model.registers(space.work, shape) > budget:
             continue
         options = (
             shape._replace(stages=stages, consumers=consumers, persistent_blocks=persistent_blocks)
@@ -189,7 +189,7 @@ def _ranked(space: _Space) -> list[tuple[float, Tile]]:
     """Best first. Of tiles that differ only in details, just one is kept, so that those timed are unlike."""
     tiles = filter(space.fits, _computing_tiles(space) if space.computes_a else _tiles(space))
     tiles = filter(lambda tile: tile.n % (_COLUMNS[0] * space.work.gates) == 0, tiles)
-    if space.work.main_loops > 1:
+    if space.work.shortcut_k:
         tiles = filter(lambda tile: tile.consumers and tile.split_k == 1, tiles)
     timed = sorted(
         ((cost_model.seconds(space.work, tile, space.gpu), tile) for tile in tiles), key=lambda pair: pair[0]

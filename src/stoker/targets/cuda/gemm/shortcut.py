@@ -7,9 +7,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from stoker.ir.dtypes import FLOAT32, HALVES
+from stoker.loops import scalars
 from stoker.loops.contraction import extents_of
 from stoker.loops.nests import count_of, parts_of
-from stoker.loops.scalars import Accumulator, Load, Substitution
+from stoker.loops.scalars import Accumulator, Apply, Load, Scalar, Substitution
 from stoker.targets.cuda.gemm.operands import Gemm, Shortcut, ShortcutSum
 
 
@@ -29,5 +31,9 @@ def with_shortcut(first: Gemm, second: Gemm) -> Gemm | None:
     value = moved.scalar(stored.value)
     if (load.offset, load.mask, stored.mask, load.dtype) != (moved.size(stored.offset), 1, 1, value.dtype):
         return None
-    stores = tuple(each.substituted(Substitution({}, {load: value})) for each in second.stores)
+    replaced: dict[Scalar, Scalar] = {load: value}
+    if isinstance(value, Apply) and value.op == "cast" and value.dtype in HALVES:
+        # It was rounded only to be stored.
+        replaced[scalars.convert(load, FLOAT32)] = scalars.convert(value.arguments[0], FLOAT32)
+    stores = tuple(each.substituted(Substitution({}, replaced)) for each in second.stores)
     return replace(second, kind=f"{second.kind}_with_shortcut", stores=stores, shortcut=Shortcut(first, total))

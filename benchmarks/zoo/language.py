@@ -1,5 +1,7 @@
 """Encoders, and both phases of a decoder."""
 
+import functools
+
 import torch
 from torch import nn
 from torch.nn import functional
@@ -82,10 +84,19 @@ class Decoder(nn.Module):
         return self.head(self.norm(x)), *present
 
 
-def llama_step():
-    """Llama 3.2 1B, after 1,023 tokens."""
-    angles, past = torch.randn(32).repeat(2), [torch.randn(1, 8, 1023, 64) for _ in range(32)]
-    return Decoder(16, 2048, 32, 8, 8192, 128256), (torch.tensor([[1234]]), angles.cos(), angles.sin(), *past)
+def llama_step(batch=1, head=64, tokens=1023):
+    """Llama 3.2 1B, after some tokens."""
+    angles = torch.randn(head // 2).repeat(2)
+    past = [torch.randn(batch, 512 // head, tokens, head) for _ in range(32)]
+    model = Decoder(16, 2048, 2048 // head, 512 // head, 8192, 128256)
+    return model, (torch.arange(batch)[:, None] + 1234, angles.cos(), angles.sin(), *past)
+
+
+STEPS = {
+    "llama_step_batch_4": functools.partial(llama_step, batch=4),
+    "llama_step_head_256": functools.partial(llama_step, head=256),
+    "llama_step_4096": functools.partial(llama_step, tokens=4095),
+}
 
 
 MODELS = bert, bert_many, deberta, qwen_prefill, llama_step

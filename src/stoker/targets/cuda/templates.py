@@ -125,7 +125,7 @@ def plain_gemm(region: Region, setting: Setting) -> Gemm | None:
 
 
 def _shortcut_gemm(regions: Sequence[Region], setting: Setting) -> Gemm | None:
-    if not all(region.anchor for region in regions):
+    if not all(region.anchor and not gemv.has_few_rows(region, setting) for region in regions):
         return None
     first, second = (plain_gemm(region, setting) for region in regions)
     return with_shortcut(first, second) if first and second else None
@@ -136,10 +136,10 @@ def joint_candidates(regions: Sequence[Region], setting: Setting) -> Iterator[Ca
         yield from _tolerating(first.arithmetic, pooled_candidates(first, regions[1], setting))
     if not (arithmetic := _arithmetic(regions[-1], setting)):
         return
-    if len(regions) == 2 and setting.gpu.sm == 90 and (both := _shortcut_gemm(regions, setting)):
+    multiplier = _multiplier(arithmetic, setting)
+    if len(regions) == 2 and not multiplier and (both := _shortcut_gemm(regions, setting)):
         yield from _tolerating(arithmetic, gemm_candidates(both, setting))
         return
-    multiplier = _multiplier(arithmetic, setting)
     packing = packing_for(multiplier) if multiplier else arithmetic.unsplit()
     if gemm := fused_gemm(regions, packing):
         if multiplier:

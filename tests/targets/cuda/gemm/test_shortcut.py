@@ -33,7 +33,7 @@ def test_a_strided_shortcut_joins_a_window(precision):
     problem = Pair(
         channels_last(block), (images, 12, 16, 64), precision=precision, hints={images: 4}, multiprocessors=1
     )
-    problem.check("with_shortcut.*ping-pong", count=2, at=[{images: 1}])
+    problem.check("with_shortcut.*ping-pong", r"with_shortcut \S+ w. s.( 3xtf32)?$", count=2, at=[{images: 1}])
 
 
 @pytest.mark.compiles

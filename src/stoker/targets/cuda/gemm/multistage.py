@@ -50,8 +50,11 @@ class Kernel:
 
     def whole(self) -> Launch:
         self._prefetch()
-        results, totals = self._wait(), self._sums()
+        results = self._wait()
+        *others, totals = (self._sums(self._coords.of(gemm)) for gemm in self._gemm.main_loops)
         for each in results:
+            if shortcut := self._gemm.shortcut:
+                each.scope.give(shortcut.total, Term(others[0][each.part], each.axes))
             self._finish(each, totals)
         return self._launch()
 
@@ -91,14 +94,14 @@ class Kernel:
 
     def _wait(self) -> list[Results]:
         results = [self._coords.results(part) for part in self._parts]
-        scopes = [each.scope for each in results] if pdl.has_room(self._tile) else []
+        scopes = [each.scope for each in results] if pdl.has_room(self._tile) and not self._gemm.shortcut else []
         pdl.wait_between_loads(self._writer.wait, self._gemm.stores, scopes)
         return results
 
     # The main loop
 
-    def _sums(self) -> dict[Part, str]:
-        gemm, tile, scope, coords = self._gemm, self._tile, self._scope, self._coords
+    def _sums(self, coords: TileCoordinates) -> dict[Part, str]:
+        gemm, tile, scope = coords.gemm, self._tile, self._scope
         totals = {part: scope.block.variable(gemm.arithmetic.zeros(tile.m, part.length)) for part in b_parts(tile)}
         on_rows = coords.on_rows(scope, lanes(scope, tile.m, int(gemm.gathers)))[0]
         inputs = self._expansion_inputs(on_rows, gemm.expansion) if gemm.expansion else []
@@ -109,14 +112,14 @@ class Kernel:
             left = loop.block.value(f"{source}.load({coords.a_corner(loop, first)}).reshape({tile.m}, {tile.k})")
         else:
             on_rows.block = loop.block
-            left = self._a(on_rows, first, inputs)
+            left = self._a(gemm, on_rows, first, inputs)
         arithmetic = gemm.arithmetic
         is_rounded = tile.tma and arithmetic.is_tf32
         left = left if is_rounded else loop.block.value(arithmetic.prepared(left))
         for part, total in totals.items():
-            right = self._b(gemm, loop, first, part)
+            right = self._b(gemm, coords, loop, first, part)
             if gemm.b.low:
-                low = self._b(replace(gemm, b=replace(gemm.b, element=gemm.b.low)), loop, first, part)
+                low = self._b(replace(gemm, b=replace(gemm.b, element=gemm.b.low)), coords, loop, first, part)
                 right = f"({right}, {right}, {low})"
             elif arithmetic.splits or not (gemm.b.is_packed or is_rounded):
                 right = arithmetic.prepared(right)
@@ -127,8 +130,8 @@ class Kernel:
         tile = self._tile
         return along(scope, axis, f"{first} + {lanes(scope, tile.k, dimension)}", tile.k * tile.split_k)
 
-    def _a(self, scope: Scope, first: str, inputs: Sequence[Sequence[str]]) -> str:
-        gemm, tile = self._gemm, self._tile
+    def _a(self, gemm: Gemm, scope: Scope, first: str, inputs: Sequence[Sequence[str]]) -> str:
+        tile = self._tile
         if gemm.gathers:
             block = block_of(self._on_k(scope, gemm.a.k, first, 0), gemm.a, tile.k, tile.m)
             return scope.block.value(f"tl.trans({block})")
@@ -157,22 +160,22 @@ class Kernel:
             [block_of(at, GemmOperand(x, term), rows, length) for at, length in scopes] for _, x in expansion.results
         ]
 
-    def _b(self, gemm: Gemm, scope: Scope, first: str, part: Part) -> str:
+    def _b(self, gemm: Gemm, coords: TileCoordinates, scope: Scope, first: str, part: Part) -> str:
         tile = self._tile
         if tile.tma:
             source = tma.b_descriptor(gemm, tile, part, scope.parameters)
-            block = f"{source}.load({self._coords.b_corner(part, first)})"
+            block = f"{source}.load({coords.b_corner(part, first)})"
             return scope.block.value(f"tl.trans({block}.reshape({part.length}, {tile.k}))")
         if gemm.b.encoding:
-            scope = self._coords.on_columns(scope, part, lanes_of_words)
+            scope = coords.on_columns(scope, part, lanes_of_words)
             return decoded_block(scope, gemm.b, first, tile.k, part.length, tile.k * tile.split_k)
-        scope = self._on_k(self._coords.on_columns(scope, part), gemm.b.k, first, 0)
+        scope = self._on_k(coords.on_columns(scope, part), gemm.b.k, first, 0)
         return block_of(scope, gemm.b, tile.k, part.length)
 
     # The epilogue
 
     def _leave(self, partial: Buffer) -> None:
-        for part, total in self._sums().items():
+        for part, total in self._sums(self._coords).items():
             self._coords.leave(partial, part, total)
 
     def _gather(self, partial: Buffer, results: Sequence[Results]) -> None:

@@ -177,7 +177,7 @@ class _Kernel(multistage.Kernel):
         self._scope = coords.scope = loop = scope.nested(f"for start in range({steps}):")
         coords.corner = [first_run, loop.block.value("tl.cast(start, tl.int32)")]
         results = coords.results(Part(0, tile.n))
-        at = results.given(self._sums())
+        at = results.given(self._sums(self._coords))
         terms = at.scalar(pooling.terms)
         if inside := at.mask(results.axes - {gemm.n}):
             terms = at.emit("tl.where({}, {}, {})", inside, terms, nothing)

@@ -190,7 +190,7 @@ def _ranked(space: _Space) -> list[tuple[float, Tile]]:
     tiles = filter(space.fits, _computing_tiles(space) if space.computes_a else _tiles(space))
     tiles = filter(lambda tile: tile.n % (_COLUMNS[0] * space.work.gates) == 0, tiles)
     if space.work.shortcut_k:
-        tiles = filter(lambda tile: tile.consumers and tile.split_k == 1, tiles)
+        tiles = filter(lambda tile: tile.split_k == 1, tiles)
     timed = sorted(
         ((cost_model.seconds(space.work, tile, space.gpu), tile) for tile in tiles), key=lambda pair: pair[0]
     )

@@ -19,6 +19,7 @@ def with_shortcut(first: Gemm, second: Gemm) -> Gemm | None:
     """The second GEMM, if its epilogue reads the first one's result at its own place and nowhere else."""
     own, theirs = ((*gemm.batch, *gemm.m, gemm.gate, gemm.n) for gemm in (second, first))
     is_plain = count_of((*second.batch, second.gate)) == 1 and len(first.stores) == 1
+    is_plain = is_plain and not any(gemm.gathers or gemm.b.encoding for gemm in (first, second))
     if not is_plain or first.arithmetic != second.arithmetic or extents_of(own) != extents_of(theirs):
         return None
     (stored,), axes = first.stores, {old: new.size for old, new in zip(theirs, own, strict=True)}

@@ -107,7 +107,7 @@ def exp(f: Function, x: Value) -> Value:
 
 def exp_nonpositive(f: Function, x: Value) -> Value:
     """A cheaper `exp` for float32 that is at most zero, as in a softmax. Results below 2^-125 become zero."""
-    exponent, fraction = _split_exponent(f, f.maximum(-87, x))
+    exponent, fraction = _split_exponent(f, x)
     scale = _power_of_two(exponent)
     return f.select(x < -87, 0, f.fma(fraction, scale, scale))
 

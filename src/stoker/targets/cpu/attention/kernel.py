@@ -20,7 +20,7 @@ from stoker.loops.regions import Region
 from stoker.native import F32, Value
 from stoker.targets.cpu.attention.one_query import MOST_QUERIES, one_query_launch
 from stoker.targets.cpu.attention.packing import Head, pack_keys, pack_values
-from stoker.targets.cpu.attention.softmax import softmax
+from stoker.targets.cpu.attention.softmax import SPARE, softmax
 from stoker.targets.cpu.epilogue import Stores, accumulator
 from stoker.targets.cpu.gemm import arithmetic, microkernel
 from stoker.targets.cpu.gemm.macrokernel import PackedGemm, Span, multiply
@@ -29,7 +29,7 @@ from stoker.targets.cpu.scope import Scope
 from stoker.targets.cpu.setting import Setting, address, each_step, grain, scratch, thread_axis, unravel
 from stoker.targets.cpu.staging import Stage
 
-_BLOCK_TILES = 4
+_BLOCK_ROWS = 48
 _TASKS_PER_THREAD = 4
 
 
@@ -56,10 +56,10 @@ class _Kernel:
         rows, columns = queries if isinstance(queries, int) else 24, max(setting.hint(keys), 64)
         self.scoring = microkernel.tiles_for(kind, setting.machine, rows, columns, depth // kind.group)[0]
         self._mixing = microkernel.tiles_for(kind, setting.machine, rows, width, setting.hint(key_words))[0]
-        self._block_rows = _BLOCK_TILES * max(self.scoring.rows, self._mixing.rows)
+        self._block_rows = sizes.round_up(_BLOCK_ROWS, max(self.scoring.rows, self._mixing.rows))
 
-        # A row of scores ends in a spare vector, and an odd length keeps the rows out of each other's cache sets.
-        self._stride = sizes.round_up(keys, 32) + 16
+        # A row of scores ends in spare room, and an odd number of cache lines keeps the rows out of each other's cache sets.
+        self._stride = sizes.round_up(keys, 32) + SPARE + 16
         value_count = key_words * kind.group * sizes.round_up(width, self._mixing.width)
         self._packed_keys = scratch(self._thread, sizes.round_up(keys, self.scoring.width) * depth, "keys", kind.right)
         self._packed_values = scratch(self._thread, value_count, "values", kind.right)

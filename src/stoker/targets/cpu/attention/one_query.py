@@ -13,7 +13,7 @@ from stoker.loops.kernels import Launch
 from stoker.loops.nests import count_of, store
 from stoker.loops.regions import Region
 from stoker.native import F32, Function, Machine, Value
-from stoker.targets.cpu.attention.packing import Head
+from stoker.targets.cpu.attention.packing import ROWS_AHEAD, Head
 from stoker.targets.cpu.attention.softmax import softmax
 from stoker.targets.cpu.epilogue import Columns, accumulator, first_lanes
 from stoker.targets.cpu.kernel import KernelWriter
@@ -21,7 +21,6 @@ from stoker.targets.cpu.scope import Scope
 from stoker.targets.cpu.setting import Scratch, address, each_step, grain, unravel
 
 MOST_QUERIES = 3
-_KEYS_AHEAD = 8
 
 
 def _totals(f: Function, vectors: Sequence[Value]) -> Value:
@@ -62,7 +61,7 @@ def one_query_launch(
         products = f.stack(F32, lanes * lanes, align=64)
         with f.loop(start, stop, lanes) as first:
             with f.loop(0, lanes) as lane:
-                k.prefetch(scope, first + lane + _KEYS_AHEAD)
+                k.prefetch(scope, first + lane + ROWS_AHEAD)
                 total = f.constant(0, F32.vector(lanes))
                 for pair in zip(asked, vectors(k, f.minimum(first + lane, stop - 1)), strict=True):
                     total = f.fma(*pair, total)
@@ -73,7 +72,7 @@ def one_query_launch(
         _, factor = softmax(writer, scores.attention, weights, weights, FLOAT32, (start, stop), writer.argument(count))
         sums = [f.variable(0, F32.vector(lanes)) for _ in range(0, v.length, lanes)]
         with f.loop(start, stop) as at:
-            v.prefetch(scope, at + _KEYS_AHEAD)
+            v.prefetch(scope, at + ROWS_AHEAD)
             weight = f.load(F32, weights.at(at, F32)).splat(lanes)
             for part, value in zip(sums, vectors(v, at), strict=True):
                 part.value = f.fma(weight, value, part.value)

@@ -16,6 +16,9 @@ from stoker.targets.cpu.gemm.microkernel import Tile
 from stoker.targets.cpu.scope import Scope
 from stoker.targets.cpu.setting import CACHE_LINE, Scratch, address
 
+ROWS_AHEAD = 8
+"""A head's rows lie too far apart for the processor to prefetch them by itself."""
+
 
 @dataclass(frozen=True)
 class Head:
@@ -69,6 +72,8 @@ def pack_keys(scope: Scope, keys: Head, tile: Tile, packed: Scratch) -> None:
     target, count = address(scope, packed.buffer, packed.offset), scope.size(keys.rows)
     with f.loop(0, scope.size(sizes.round_up(keys.rows, tile.width)), lanes) as key:
         column = target.at(key // tile.width * tile.width * words + key % tile.width, F32)
+        with f.loop(key + lanes, key + 2 * lanes) as coming:
+            keys.prefetch(scope, coming)
         rows = [f.minimum(key + lane, count - 1) for lane in range(lanes)]
 
         def transpose(first: Value, length: int) -> None:
@@ -87,11 +92,15 @@ def pack_values(scope: Scope, values: Head, tile: Tile, packed: Scratch) -> None
     f, group, is_whole = scope.f, tile.arithmetic.group, values.length % tile.width == 0
     count, words = (scope.size(n) for n in (values.rows, sizes.ceil_div(values.rows, group)))
     target = address(scope, packed.buffer, packed.offset)
-    with f.loop(0, words) as word, f.loop(0, math.ceil(values.length / tile.width)) as panel:
-        for start in range(0, tile.width, tile.lanes):
-            row, first = word * group, panel * tile.width + start
-            vector = values.floats(scope, row, first, is_whole)
-            if group == 2:
-                following = values.floats(scope, f.minimum(row + 1, count - 1), first, is_whole)
-                vector = vector.bitcast(U32) >> 16 | f.select(row + 1 < count, following, 0).bitcast(U32)
-            f.store(vector, target.at((panel * words + word) * tile.width + start, F32))
+    with f.loop(0, words) as word:
+        row = word * group
+        for ahead in range(ROWS_AHEAD, ROWS_AHEAD + group):
+            values.prefetch(scope, row + ahead)
+        with f.loop(0, math.ceil(values.length / tile.width)) as panel:
+            for start in range(0, tile.width, tile.lanes):
+                first = panel * tile.width + start
+                vector = values.floats(scope, row, first, is_whole)
+                if group == 2:
+                    following = values.floats(scope, f.minimum(row + 1, count - 1), first, is_whole)
+                    vector = vector.bitcast(U32) >> 16 | f.select(row + 1 < count, following, 0).bitcast(U32)
+                f.store(vector, target.at((panel * words + word) * tile.width + start, F32))

@@ -12,15 +12,18 @@ from stoker.targets.cpu.gemm.macrokernel import Span
 from stoker.targets.cpu.kernel import KernelWriter
 from stoker.targets.cpu.math import exp_nonpositive, rough_exp_nonpositive
 
+SPARE = 32
+
 
 def softmax(
     writer: KernelWriter, attention: Attention, scores: Value, weights: Value, dtype: DType, span: Span, keys: Value
 ) -> tuple[Value, Value]:
     """Writes the weights of a span of the keys. Gives the largest score, and the factor that makes them sum to one.
 
-    Both rows have room for 16 more.
+    Both rows have room for `SPARE` more.
     """
-    f, lanes, element = writer.f, min(2 * writer.machine.lanes, 16), memory_type(dtype)
+    # Several registers at once hide the latency of the maximum and of the polynomial.
+    f, lanes, element = writer.f, 2 * writer.machine.lanes, memory_type(dtype)
     vector = F32.vector(lanes)
     f.store(f.constant(-math.inf, vector), scores.at(span[1], F32))
     greatest, total = f.variable(-math.inf, vector), f.variable(0, vector)

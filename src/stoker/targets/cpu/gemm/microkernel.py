@@ -17,7 +17,7 @@ from stoker.ir import sizes
 from stoker.ir.sizes import Size
 from stoker.native import I64, PTR, Function, Machine, Module, Value, Variable
 from stoker.targets.cpu.gemm import inner_product_steps
-from stoker.targets.cpu.gemm.arithmetic import WORD, Arithmetic
+from stoker.targets.cpu.gemm.arithmetic import FLOATS, WORD, Arithmetic
 from stoker.targets.cpu.kernel import PLACEHOLDER, CpuKernel, KernelWriter, exported
 from stoker.targets.cpu.setting import CACHE_LINE
 
@@ -32,6 +32,9 @@ FEW_PASSES = 2
 _BUSY_SUMS = 8  # Two multipliers with a latency of four cycles.
 _MOST_ROWS = 12  # Each row takes a general register, and x86-64 has 15.
 _MOST_VECTORS = _MOST_STREAMS = 4
+_STEPS_AHEAD = 12
+_MOST_FREE_ROWS, _CYCLES_PER_FURTHER_ROW = 9, 0.25
+"""Measured on Skylake, where 12x32 is 5 to 13% slower than 9x48 and 6x64."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,11 @@ class Tile:
         """What one word of each column of a panel takes."""
         return self.width * WORD
 
+    @property
+    def outruns_prefetcher(self) -> bool:
+        """Whether it reads a panel faster than the processor, by itself, brings that from the second-level cache."""
+        return self.step_bytes > 2 * CACHE_LINE and self.arithmetic is FLOATS and not self.paired
+
     def count(self, rows: Size) -> Size:
         return sizes.ceil_div(rows, self.rows)
 
@@ -93,6 +101,7 @@ class Tile:
         height = rows / count
         loads = height + self.vectors * 1.5
         per_word = max(height * self.vectors * self.arithmetic.cycles, _BUSY_SUMS + 1, loads) / 2 + loads / 50
+        per_word += max(height - _MOST_FREE_ROWS, 0) * _CYCLES_PER_FURTHER_ROW
         return count * math.ceil(columns / self.width) * (words * per_word + height * (self.vectors * 1.5 + 2) + 20)
 
 
@@ -144,10 +153,13 @@ def accumulate(
     depth: Depth,
     prefetch: Prefetch | None = None,
     so_far: Value | None = None,
+    *,
+    looks_ahead: bool = False,
 ) -> list[list[Value]]:
     """The vectors of sums for each of `panels` and in it each of `rows`. Both are the addresses of first words.
 
-    They start from zero, or from those that lie at `so_far` in the same order.
+    They start from zero, or from those that lie at `so_far` in the same order. With `looks_ahead`, the panel's coming
+    words are fetched into the first-level cache.
     """
     word, multiply = tile.arithmetic.word, tile.arithmetic.step
     vector, columns, together = word.vector(tile.lanes), range(tile.vectors), 2 if tile.paired else 1
@@ -160,6 +172,8 @@ def accumulate(
 
     def add_terms(starts: Sequence[Value], panel: Value, steps: range, lines: list[list[Value]]) -> None:
         right = [[f.load(vector, panel.at(step * tile.vectors + at, vector)) for step in steps] for at in columns]
+        for line in range(0, tile.step_bytes, CACHE_LINE) if looks_ahead else ():
+            f.prefetch(panel + ((steps[0] + _STEPS_AHEAD) * tile.step_bytes + line))
         for row, totals in zip(starts, lines, strict=True):
             words = [row + step * WORD for step in steps]
             if tile.paired:
@@ -260,9 +274,9 @@ def _shared_microkernel(
     starts[:count] = [starts[0] + at * stride for at in range(count)]
     depth = Depth(words, list(zip(taps[::2], taps[1::2], strict=True)))
     prefetch = Prefetch(f.variable(address), pace, lines)
-    so_far = target if adds else None
-    set_aside(
-        f, accumulate(f, tile, starts[:height], starts[height:], depth, prefetch if lines else None, so_far), target
-    )
+    so_far, looks_ahead = target if adds else None, tile.outruns_prefetcher and 2 * height > tile.rows
+    rows, panels = starts[:height], starts[height:]
+    sums = accumulate(f, tile, rows, panels, depth, prefetch if lines else None, so_far, looks_ahead=looks_ahead)
+    set_aside(f, sums, target)
     f.return_(prefetch.address.value)
     return exported(module, f"microkernel_{height}x{tile.width}")

@@ -12,7 +12,7 @@ from stoker.loops.buffers import Buffer
 from stoker.loops.kernels import THREADS
 from stoker.loops.nests import Store, parts_of
 from stoker.loops.scalars import Load, lookups_in
-from stoker.native import Function, Value
+from stoker.native import I64, PTR, Function, Value
 from stoker.targets.cpu.epilogue import Columns, Stores, first_lanes, pieces
 from stoker.targets.cpu.gemm import microkernel
 from stoker.targets.cpu.gemm.arithmetic import WORD
@@ -27,6 +27,10 @@ RESIDENT_BYTES = 160 << 10
 K_BLOCK_BYTES = 96 << 10
 """Of a panel. The next block arrives meanwhile, and the left operand streams through the same cache."""
 _SHORT_DEPTH, _SHORTEST_PREFETCHED_DEPTH = 128, 32
+_WORDS_PER_LISTED_LINE = 12
+"""In a longer sum, going round the list costs more than the stall that it saves."""
+_FILL_BUFFERS = 12
+"""The misses that a core can have open. A further prefetch stalls it until one is served."""
 
 
 @dataclass(frozen=True)
@@ -124,7 +128,7 @@ class TileWriter:
         else:
             first, heights = number * self._short + f.minimum(number, self._taller), tile.heights(gemm.m)
             height = self._short + (number < self._taller).cast(self._short.type)
-        self._prefetch_for_epilogue(first, column)
+        listed = self._prefetch_for_epilogue(first, column)
         for rows, least in _by_height(f, height, heights, isinstance(gemm.m, int) and not tile.paired):
             starts = self._starts(first, height, rows, least)
             if rows != heights[0] or not self._is_short:
@@ -138,9 +142,10 @@ class TileWriter:
                     self._sums,
                     is_usual=rows in heights[:2],
                     spacing=self._spacing(least if rows in heights[:2] else 1),
+                    table=listed and listed.table,
                 )
                 continue
-            sums = microkernel.accumulate(f, tile, starts, [words], self._depth, prefetch)
+            sums = microkernel.accumulate(f, tile, starts, [words], self._depth, prefetch, listed=listed)
             remaining = self._scope.at({}).size(gemm.n) - column
             with f.when((height == rows) & (remaining >= tile.width)):
                 for at, line in enumerate(sums):
@@ -159,7 +164,7 @@ class TileWriter:
         height = self._short + (number < self._taller).cast(self._short.type)
         panel, depth = words + terms[0] * tile.step_bytes, microkernel.Depth(terms[1] - terms[0])
         with f.when(terms[1] == self._depth.words):
-            self._prefetch_for_epilogue(first, column)
+            self._prefetch_for_epilogue(first, column, may_list=False)
         for rows, least in _by_height(f, height, heights := tile.heights(gemm.m), isinstance(gemm.m, int)):
             starts = [start + terms[0] * WORD for start in self._starts(first, height, rows, least)]
             microkernel.accumulate_aside(
@@ -195,23 +200,46 @@ class TileWriter:
         self._set_aside(sums)
         self._finish_from_memory(self._sums, first, height, column)
 
-    def _prefetch_for_epilogue(self, first: Value, column: Value) -> None:
-        """Starts to fetch the tile's part of the result and of any residual, whose rows lie far apart."""
+    def _prefetch_for_epilogue(
+        self, first: Value, column: Value, *, may_list: bool = True
+    ) -> microkernel.PrefetchList | None:
+        """Starts to fetch the tile's part of any residual and of the result, whose rows lie far apart.
+
+        Where those are too many lines to fetch at once, it gives a list of them for the microkernel.
+        """
+        f, gemm, tile = self._scope.f, self._gemm, self._gemm.tile
+        places = list(self._epilogue_places(first, column))
+        lines = [[(at, line) for at in range(tile.rows) for line in range(0, size, CACHE_LINE)] for *_, size in places]
+        has_registers = tile.lanes == 16 and tile.rows <= microkernel.MOST_FREE_ROWS and not tile.paired
+        total = sum(map(len, lines))
+        is_short = not gemm.taps and sizes.at_most(gemm.words, total * _WORDS_PER_LISTED_LINE)
+        count = min(len(places), 2) if may_list and has_registers and is_short and total > _FILL_BUFFERS else 0
+        for (start, stride, _), own in zip(places[count:], lines[count:], strict=True):
+            for at, line in own:
+                f.prefetch(start + (stride * at + line))
+        if not count:
+            return None
+        table, half = f.stack(PTR, microkernel.LISTED_LINES, align=CACHE_LINE), microkernel.LISTED_LINES // 2
+        for part, number in enumerate((0, count - 1)):
+            (start, stride, _), own = places[number], (lines[number] + lines[number][-1:] * half)[:half]
+            rows, offsets = (f.vector(each, I64) for each in zip(*own, strict=True))
+            f.store(start + (rows * stride + offsets), table.at(part * half, PTR))
+        steps = max(int(min(sizes.bounds(gemm.words)[1], _SHORT_DEPTH * 2)) // tile.unroll, 1)
+        return microkernel.PrefetchList(table, 1 << (math.ceil(count * half / steps) - 1).bit_length())
+
+    def _epilogue_places(self, first: Value, column: Value) -> Iterator[tuple[Value, Value, int]]:
+        """For each tensor that is worth prefetching: the tile's address, its rows' stride and their length, in bytes."""
         gemm, tile, across = self._gemm, self._gemm.tile, sizes.new_axis(self._gemm.n)
         if not sizes.at_most(_SHORTEST_PREFETCHED_DEPTH, gemm.k_words) or sizes.at_most(gemm.m, 2 * tile.rows):
             return
         stores = gemm.stores(self._row.size, across.size)
-        accesses: list[Store | Load] = [*stores, *(part for part in parts_of(stores) if isinstance(part, Load))]
+        accesses: list[Store | Load] = [*(part for part in parts_of(stores) if isinstance(part, Load)), *stores]
         for buffer, offset in dict.fromkeys((each.buffer, each.offset) for each in accesses):
             is_private = THREADS in sizes.symbols_of(buffer.shape)
             is_plain = not lookups_in([offset]) and sizes.stride_along(offset, across) == 1
-            if is_private or not is_plain or (stride := sizes.stride_along(offset, self._row)) in (None, 0):
-                continue
-            scope = self._scope.at({self._row: first, across: column})
-            start, item = address(scope, buffer, offset), buffer.dtype.itemsize
-            for at in range(tile.rows):
-                for line in range(0, tile.width * item, CACHE_LINE):
-                    scope.f.prefetch(start + scope.size(at * stride * item + line))
+            if not is_private and is_plain and (stride := sizes.stride_along(offset, self._row)) not in (None, 0):
+                scope, item = self._scope.at({self._row: first, across: column}), buffer.dtype.itemsize
+                yield address(scope, buffer, offset), scope.size(stride * item), tile.width * item
 
     def _set_aside(self, sums: Sequence[Sequence[Value]]) -> None:
         microkernel.set_aside(self._scope.f, sums, self._sums)

@@ -29,11 +29,13 @@ PAIRED_RUN = 8
 FEW_PASSES = 2
 """Over a panel. With so few, a GEMM waits on memory."""
 
+LISTED_LINES = 64
+
 _BUSY_SUMS = 8  # Two multipliers with a latency of four cycles.
 _MOST_ROWS = 12  # Each row takes a general register, and x86-64 has 15.
 _MOST_VECTORS = _MOST_STREAMS = 4
 _STEPS_AHEAD = 12
-_MOST_FREE_ROWS, _CYCLES_PER_FURTHER_ROW = 9, 0.25
+MOST_FREE_ROWS, _CYCLES_PER_FURTHER_ROW = 9, 0.25
 """Measured on Skylake, where 12x32 is 5 to 13% slower than 9x48 and 6x64."""
 
 
@@ -101,7 +103,7 @@ class Tile:
         height = rows / count
         loads = height + self.vectors * 1.5
         per_word = max(height * self.vectors * self.arithmetic.cycles, _BUSY_SUMS + 1, loads) / 2 + loads / 50
-        per_word += max(height - _MOST_FREE_ROWS, 0) * _CYCLES_PER_FURTHER_ROW
+        per_word += max(height - MOST_FREE_ROWS, 0) * _CYCLES_PER_FURTHER_ROW
         return count * math.ceil(columns / self.width) * (words * per_word + height * (self.vectors * 1.5 + 2) + 20)
 
 
@@ -135,6 +137,14 @@ class Prefetch:
     lines: int
 
 
+@dataclass(frozen=True)
+class PrefetchList:
+    """Fetches `per_step` of the `LISTED_LINES` addresses in `table` in each unrolled step, round and round."""
+
+    table: Value
+    per_step: int = 1
+
+
 def prefetch_lines(tile: Tile, passes: int) -> int:
     """The lines to fetch at a time for the next panel to arrive during so many passes over this one."""
     return math.ceil(tile.unroll * tile.step_bytes / CACHE_LINE / passes)
@@ -154,6 +164,7 @@ def accumulate(
     prefetch: Prefetch | None = None,
     so_far: Value | None = None,
     *,
+    listed: PrefetchList | None = None,
     looks_ahead: bool = False,
 ) -> list[list[Value]]:
     """The vectors of sums for each of `panels` and in it each of `rows`. Both are the addresses of first words.
@@ -202,6 +213,10 @@ def accumulate(
                     for line in range(prefetch.lines):
                         f.prefetch(prefetch.address.value + line * CACHE_LINE, locality=2)
                     prefetch.address.value += prefetch.pace
+                if listed is not None:
+                    entry = position // (tile.unroll * WORD) * listed.per_step & LISTED_LINES - 1
+                    for at in range(listed.per_step):
+                        f.prefetch(f.load(PTR, listed.table.at(entry, PTR).at(at, PTR)))
                 take(offset + position, tile.unroll)
         if tile.paired:
             return  # Its rows are whole runs.
@@ -244,39 +259,43 @@ def accumulate_aside(
     is_usual: bool = True,
     adds: bool = False,
     spacing: tuple[int, int] = (1, 0),
+    table: Value | None = None,
 ) -> None:
     """As `accumulate` and `set_aside`, by a call of a function that all layers share. Compiling it is most of the work
     of compiling a GEMM, and the call takes a few cycles of a tile's thousands. One that `adds` starts from `target`.
-    `spacing` builds in that so many of the first rows lie so many bytes apart.
+    `spacing` builds in that so many of the first rows lie so many bytes apart. `table` is a `PrefetchList`'s.
     """
     taps = depth.taps or [(1, writer.f.value(0))]
     lines = prefetch.lines if prefetch else 0
     if not is_usual:
         lines = prefetch_lines(tile, FEW_PASSES)  # One version serves the heights that only odd sizes take.
-    callee = _shared_microkernel(tile, len(rows), len(panels), len(taps), lines, adds, spacing)
+    has_list = table is not None and is_usual
+    callee = _shared_microkernel(tile, len(rows), len(panels), len(taps), lines, adds, spacing, has_list)
     fetched = (prefetch.address.value, prefetch.pace) if prefetch else (target, 0)
     numbers = depth.words, *(number for tap in taps for number in tap)
-    reached = writer.call(callee, *fetched, *rows, *panels, target, *numbers, returns=PTR)
+    reached = writer.call(
+        callee, *fetched, target if table is None else table, *rows, *panels, target, *numbers, returns=PTR
+    )
     if prefetch:
         prefetch.address.value = reached
 
 
 @functools.cache
 def _shared_microkernel(
-    tile: Tile, height: int, streams: int, levels: int, lines: int, adds: bool, spacing: tuple[int, int]
+    tile: Tile, height: int, streams: int, levels: int, lines: int, adds: bool, spacing: tuple[int, int], has_list: bool
 ) -> CpuKernel:
     """It returns the address that prefetching has reached."""
     module, pointers = Module(), height + streams + 1
-    f = module.function(PLACEHOLDER.name, [PTR, I64, *[PTR] * pointers, *[I64] * (1 + 2 * levels)], PTR)
-    address, pace, *rest = f.parameters
+    f = module.function(PLACEHOLDER.name, [PTR, I64, PTR, *[PTR] * pointers, *[I64] * (1 + 2 * levels)], PTR)
+    address, pace, table, *rest = f.parameters
     (*starts, target), (words, *taps) = rest[:pointers], rest[pointers:]
     count, stride = (height, PAIRED_RUN * WORD) if tile.paired else spacing
     starts[:count] = [starts[0] + at * stride for at in range(count)]
     depth = Depth(words, list(zip(taps[::2], taps[1::2], strict=True)))
     prefetch = Prefetch(f.variable(address), pace, lines)
     so_far, looks_ahead = target if adds else None, tile.outruns_prefetcher and 2 * height > tile.rows
-    rows, panels = starts[:height], starts[height:]
-    sums = accumulate(f, tile, rows, panels, depth, prefetch if lines else None, so_far, looks_ahead=looks_ahead)
+    operands, listed = (starts[:height], starts[height:], depth), PrefetchList(table) if has_list else None
+    sums = accumulate(f, tile, *operands, prefetch if lines else None, so_far, listed=listed, looks_ahead=looks_ahead)
     set_aside(f, sums, target)
     f.return_(prefetch.address.value)
     return exported(module, f"microkernel_{height}x{tile.width}")

@@ -136,6 +136,11 @@ class Prefetch:
     pace: Value
     lines: int
 
+    def advance(self, f: Function) -> None:
+        for line in range(self.lines):
+            f.prefetch(self.address.value + line * CACHE_LINE, locality=2)
+        self.address.value += self.pace
+
 
 @dataclass(frozen=True)
 class PrefetchList:
@@ -210,9 +215,7 @@ def accumulate(
         if unrolled.known != 0:
             with f.loop(0, unrolled * WORD, tile.unroll * WORD) as position:
                 if prefetch is not None:
-                    for line in range(prefetch.lines):
-                        f.prefetch(prefetch.address.value + line * CACHE_LINE, locality=2)
-                    prefetch.address.value += prefetch.pace
+                    prefetch.advance(f)
                 if listed is not None:
                     entry = position // (tile.unroll * WORD) * listed.per_step & LISTED_LINES - 1
                     for at in range(listed.per_step):

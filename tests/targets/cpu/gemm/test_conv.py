@@ -142,6 +142,21 @@ def test_narrow_groups_share_a_vector(group, stride):
     any_size(function, 20, SHAPES["wide"]).check(*images((1, 1, 1), (2, 5, 21)), expect="depthwise")
 
 
+@settings(max_examples=6, derandomize=True, deadline=None)
+@given(st.data(), st.integers(1, 3), st.sampled_from(list(SHAPES.values())), st.sampled_from([1, 2]))
+def test_groups_that_fit_a_vector_keep_to_themselves(data, rank, machine, in_a_vector):
+    def each(low, high):
+        return data.draw(st.lists(st.integers(low, high), min_size=rank, max_size=rank))
+
+    group, space = machine.lanes // in_a_vector, [*[5] * (rank - 1), data.draw(st.integers(9, 31))]
+    options = {"stride": each(1, 2), "dilation": each(1, 2), "before": each(0, 2), "after": each(0, 2)}
+    function = layer((3 * group, group, *([5] if rank == 1 else [3] * rank)), groups=3, **options)
+    problem = Problem(function, [((2, 3 * group, *space), F32)], machine=machine)
+    (x,) = problem.inputs({})
+    x[0, group + 1, ..., 4] = np.nan
+    problem.check(expect="depthwise", arrays=[x])
+
+
 def test_winograd_in_a_volume():
     function = layer((16, 20, 2, 3, 3), stride=[2, 1, 1], before=1, after=[2, 1, 0])
     Problem(function, [((1, 20, 9, 14, 23), F32)]).check(expect="winograd", tolerance=2e-5)

@@ -74,7 +74,7 @@ class Tile:
     @property
     def outruns_prefetcher(self) -> bool:
         """Whether it reads a panel faster than the processor, by itself, brings that from the second-level cache."""
-        return self.step_bytes > 2 * CACHE_LINE and self.arithmetic is FLOATS and not self.paired
+        return self.lanes >= 8 and self.vectors > 1 and self.arithmetic is FLOATS and not self.paired
 
     def count(self, rows: Size) -> Size:
         return sizes.ceil_div(rows, self.rows)
@@ -188,8 +188,9 @@ def accumulate(
 
     def add_terms(starts: Sequence[Value], panel: Value, steps: range, lines: list[list[Value]]) -> None:
         right = [[f.load(vector, panel.at(step * tile.vectors + at, vector)) for step in steps] for at in columns]
-        for line in range(0, tile.step_bytes, CACHE_LINE) if looks_ahead else ():
-            f.prefetch(panel + ((steps[0] + _STEPS_AHEAD) * tile.step_bytes + line))
+        start, stop = steps.start * tile.step_bytes, steps.stop * tile.step_bytes
+        for line in range(start + -start % CACHE_LINE, stop, CACHE_LINE) if looks_ahead else ():
+            f.prefetch(panel + (_STEPS_AHEAD * tile.step_bytes + line))
         for row, totals in zip(starts, lines, strict=True):
             words = [row + step * WORD for step in steps]
             if tile.paired:

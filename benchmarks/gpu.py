@@ -5,6 +5,7 @@
 zoo       every model of benchmarks/zoo in FP16, with the geometric mean and the worst row (the default)
 floats    ResNet-50 and BERT in FP32 and TF32, where the peer multiplies in TF32 as TensorRT does by default
 bytes     ResNet-50 and BERT at a large batch in INT8 and FP8, calibrated on the timed input; these have no peer
+steps     a decoder's step with its cache as inputs and outputs: at batch 4, with heads of 256, and after 4,096 tokens
 table     ResNet-50, BERT-base, MobileNetV2 and ViT-B/16 at batch 1 and 32
 unseen    EfficientNet-B0 and Swin-T at those batches
 int8      ResNet-50 and BERT at batch 32, calibrated on one batch and judged on another
@@ -45,6 +46,7 @@ ROWS = {
     "zoo": list(zoo.MODELS),
     "floats": [f"{name}:{precision}" for name in MODELS[:2] for precision in ("fp32", "tf32")],
     "bytes": [f"{name}_many:{precision}" for name in MODELS[:2] for precision in ("int8", "fp8")],
+    "steps": ["llama_step", *zoo.language.STEPS],
     "table": [f"{name}:{batch}" for name in MODELS for batch in (1, 32)],
     "unseen": [f"{name}:{batch}" for name in ("efficientnet_b0", "swin_t") for batch in (1, 32)],
 }
@@ -67,7 +69,7 @@ class Row(NamedTuple):
 
 def parse_row(text):
     found = re.fullmatch(rf"(\w+)(?::(\d+))?(?::({'|'.join(MOST_ERRORS)}))?(?:@(\w+))?", text)
-    if not found or not (found[2] or found[1] in zoo.MODELS):
+    if not found or not (found[2] or found[1] in zoo.WITH_VARIANTS):
         raise argparse.ArgumentTypeError(f"'{text}' is no row. The zoo has {', '.join(zoo.MODELS)}.")
     return Row(text, found[1], found[2] and int(found[2]), found[3] or "fp16", found[4])
 
@@ -102,9 +104,6 @@ def engine_job(folder, row, profiles):
         names = (each.name for each in onnx.load(path, load_external_data=False).graph.input)
         options["calibration"] = [{name: x.cpu().numpy() for name, x in zip(names, inputs, strict=True)}]
     engine, expected = build(path, row.precision, **options), zoo.first(model(*inputs))
-    if row.target:
-        # The bare runtime cannot make new code, so the driver compiles that target's PTX.
-        engine = stoker.runtime.load(engine.serialize())
     runner = Runner(engine, inputs)
 
     def measure():

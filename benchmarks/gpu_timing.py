@@ -3,11 +3,12 @@
 import collections
 import itertools
 import statistics
+import sys
 import time
 
 import torch
 
-import stoker.tensorrt as trt
+import stoker.runtime.tensorrt as trt
 
 MOST_CALLS, FEWEST_CALLS, MOST_SECONDS = 300, 12, 1.5
 
@@ -60,19 +61,26 @@ def layer_times(engine, inputs, calls=7):
 
 
 def replayer(model, inputs):
-    """Runs the model from a CUDA graph."""
+    """Runs the model from a CUDA graph, or plainly if it cannot be captured."""
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     with torch.cuda.stream(stream):
         for _ in range(3):
             model(*inputs)
     torch.cuda.synchronize()
-    with torch.cuda.graph(graph, stream=stream):
-        model(*inputs)
+    try:
+        with torch.cuda.graph(graph, stream=stream):
+            model(*inputs)
+    except RuntimeError as error:
+        print(f"A peer runs without a CUDA graph: {str(error).strip().splitlines()[-1]}", file=sys.stderr)
+        return lambda: model(*inputs)
     return graph.replay
 
 
 class Runner:
-    """Runs an engine through TensorRT's API, on PyTorch's memory and current stream."""
+    """Runs an engine through TensorRT's API, on PyTorch's memory and current stream.
+
+    The bare runtime cannot make new code, so for another GPU's engine the driver compiles that target's PTX.
+    """
 
     def __init__(self, engine, inputs):
         self.engine = trt.Runtime(trt.Logger()).deserialize_cuda_engine(engine.serialize())

@@ -3,7 +3,7 @@
     pip install torch torchvision transformers onnxscript
     python -m benchmarks.pytorch [classifier] [encoder] [break]
 
-It runs on the GPU if there is one. The three ways of calling take turns, and each waits for its result.
+It runs on the GPU if there is one. The ways of calling take turns, and each waits for its last result.
 """
 
 import logging
@@ -18,6 +18,7 @@ from stoker.torch import backend
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 ROUNDS = 300 if DEVICE == "cuda" else 10
+QUEUED = 10
 
 
 def classifier():
@@ -67,8 +68,21 @@ def print_overheads(module, compiled, x):
     context, y = engine.create_context(), engine(x)
     for tensor, each in zip((x, y), (*engine.inputs, *engine.outputs), strict=True):
         context.set_address(each.name, tensor.data_ptr())
-    bare, called, through_dynamo = microseconds([context.enqueue, lambda: engine(x), lambda: compiled(x)])
-    print(f"  bare engine {bare:.0f} µs; engine(x) {called - bare:+.0f}; torch.compile {through_dynamo - bare:+.0f}")
+
+    def bare_backend(graph, examples):
+        return lambda *arguments: (context.enqueue(), (y,))[1]
+
+    floor = torch.compile(module, backend=bare_backend)
+    calls = [context.enqueue, lambda: engine(x), lambda: compiled(x), lambda: floor(x)]
+    bare, called, ours, dynamo = microseconds(calls)
+    print(f"  bare engine {bare:.0f} µs; engine(x) {called - bare:+.0f}; torch.compile {ours - bare:+.0f}, ", end="")
+    print(f"of which TorchDynamo around the bare engine takes {dynamo - bare:.0f}")
+    if DEVICE == "cuda":
+        queued = [lambda call=call: [call() for _ in range(QUEUED)] for call in calls[:3]]
+        bare, called, ours = (each / QUEUED for each in microseconds(queued))
+        print(
+            f"  {QUEUED} in a row: bare {bare:.0f} µs; engine(x) {called - bare:+.0f}; torch.compile {ours - bare:+.0f}"
+        )
 
 
 @torch.no_grad()

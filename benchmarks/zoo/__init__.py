@@ -12,6 +12,7 @@ from torch import nn
 from benchmarks.zoo import diffusion, language, sound, vision
 
 MODELS = {model.__name__: model for family in (vision, diffusion, language, sound) for model in family.MODELS}
+WITH_VARIANTS = MODELS | language.STEPS
 
 
 @torch.no_grad()
@@ -19,7 +20,7 @@ def make(name, device="cuda"):
     """In eval mode, with its batch norms set from the inputs so that activations keep their size."""
     torch.manual_seed(0)
     with torch.device(device):
-        model, inputs = MODELS[name]()
+        model, inputs = WITH_VARIANTS[name]()
     model.to(device).eval()
     for path, norm in model.named_modules():
         # DeepLab's pyramid has a branch of one pixel, from which no variance can be had.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import logging
 import operator
@@ -113,18 +114,29 @@ class _Graph:
         self._weights, self._inputs = places, [at for at in self._tensors if at not in places]
         self._pick_weights, self._pick_inputs = _picker(self._weights), _picker(self._inputs)
         self._variants: dict[Any, _Variant] = {}
+        self._guess: weakref.ref[Any] | None = None
+        """The only engine so far, on a GPU. It is started first, and the weights are checked while it runs."""
 
     def __call__(self, *arguments: Any) -> Any:
+        guess, results = self._guess and self._guess(), None
+        if guess is not None:
+            with contextlib.suppress(InputError):
+                results = guess(*self._pick_inputs(arguments))
         weights = self._pick_weights(arguments)
         values = tuple(x.item() if torch.is_tensor(x := arguments[at]) else x for at in self._numbers)
         variant = self._variants.get(key := (addresses(weights), values))
         if variant is None or not variant.watch.holds(weights):
+            self._guess = None
             variant = self._renewed(key, variant, arguments)
         if variant is not None and variant.engine is not None:
+            if variant.engine is guess and results is not None:
+                return results
+            is_only = len(self._variants) == 1 and variant.engine.device == "cuda"
+            self._guess = weakref.ref(variant.engine) if is_only else None
             try:
                 return variant.engine(*self._pick_inputs(arguments))
             except InputError as error:
-                variant.engine = None
+                variant.engine = self._guess = None
                 _log.warning("PyTorch runs a graph itself from now on, since the engine refuses its inputs: %s", error)
         return self._graph.forward(*arguments)
 

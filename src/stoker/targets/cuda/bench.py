@@ -197,9 +197,11 @@ class CudaBench(Bench):
     def _node(self, launch: Launch, repeat: int) -> _Node | None:
         function, code = self._function(launch.kernel)
         x, y, z = (*map(self._number, launch.grid), 1, 1)[:3]
+        if x * y * z == 0:
+            return None
         values = [self._value(argument, repeat) for argument in (*launch.arguments, *[0] * code.null_arguments)]
         shape = x, y, z, code.threads, 1, 1, code.shared_bytes
-        return _Node(function, shape, values, code.dependent_launch and self._gpu.driver.has_pdl) if x * y * z else None
+        return _Node(function, shape, values, code.dependent_launch and self._gpu.driver.has_pdl)
 
     def _repeated(self, launches: Sequence[Launch], repeats: int) -> Callable[[], object]:
         """Runs them as a plan would: from a graph that is made without capturing, or plainly around cuBLASLt."""

@@ -58,7 +58,7 @@ class _Kernel:
         self._mixing = microkernel.tiles_for(kind, setting.machine, rows, width, setting.hint(key_words))[0]
         self._block_rows = sizes.round_up(_BLOCK_ROWS, max(self.scoring.rows, self._mixing.rows))
 
-        # A row of scores ends in spare room, and an odd number of cache lines keeps the rows out of each other's cache sets.
+        # A row of scores ends in spare room. An odd number of cache lines keeps rows out of each other's cache sets.
         self._stride = sizes.round_up(keys, 32) + SPARE + 16
         value_count = key_words * kind.group * sizes.round_up(width, self._mixing.width)
         self._packed_keys = scratch(self._thread, sizes.round_up(keys, self.scoring.width) * depth, "keys", kind.right)

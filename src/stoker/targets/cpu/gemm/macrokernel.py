@@ -228,7 +228,7 @@ class TileWriter:
         return microkernel.PrefetchList(table, 1 << (math.ceil(count * half / steps) - 1).bit_length())
 
     def _epilogue_places(self, first: Value, column: Value) -> Iterator[tuple[Value, Value, int]]:
-        """For each tensor that is worth prefetching: the tile's address, its rows' stride and their length, in bytes."""
+        """For each tensor worth prefetching: the tile's address, its rows' stride and their length, in bytes."""
         gemm, tile, across = self._gemm, self._gemm.tile, sizes.new_axis(self._gemm.n)
         if not sizes.at_most(_SHORTEST_PREFETCHED_DEPTH, gemm.k_words) or sizes.at_most(gemm.m, 2 * tile.rows):
             return

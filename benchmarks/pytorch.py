@@ -17,8 +17,8 @@ import stoker
 from stoker.torch import backend
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-ROUNDS = 300 if DEVICE == "cuda" else 10
-QUEUED = 10
+ROUNDS = 15 if DEVICE == "cuda" else 3
+IN_A_ROW = QUEUED = 10
 
 
 def classifier():
@@ -59,7 +59,7 @@ def microseconds(calls):
             torch.cuda.synchronize()
         return 1e6 * (time.perf_counter() - start)
 
-    rounds = [list(map(once, calls)) for _ in range(ROUNDS)]
+    rounds = [[statistics.median(once(call) for _ in range(IN_A_ROW)) for call in calls] for _ in range(ROUNDS)]
     return [statistics.median(each) for each in zip(*rounds, strict=True)]
 
 

@@ -143,8 +143,10 @@ def install():
     hopper.accumulator_layout = hopper.operand_layout = hopper.row_layout = hopper.vector_layout = (
         hopper.sync_warpgroup
     ) = _nothing
+    hopper.warp_layout = _nothing
     hopper.move_a, hopper._computed_here = _move_a, lambda x: x
-    hopper.as_operand = lambda sums: sums
+    hopper.as_operand = lambda sums, dtype: sums.to(dtype)
+    hopper.in_layout, hopper.computed_here = lambda x, layout: x, lambda x: x
     hopper.reinterpret = _Shared.reinterpret
     hopper.gl = space(
         int64=tl.int64,
@@ -157,6 +159,7 @@ def install():
         expand_dims=lambda x, axis: tl.expand_dims(x, _plain(axis)),
         zeros=lambda shape, dtype, layout: tl.zeros(shape, dtype),
         SliceLayout=_nothing,
+        SwizzledSharedLayout=_nothing,
     )
     hopper.mbarrier = space(
         init=_init, MBarrierLayout=_nothing, wait=_wait, arrive=lambda barrier, pred: _expect(barrier, 0, pred)

@@ -48,6 +48,8 @@ class Band:
     floor: float
     inside: Scalar
     """The score within the band, where those comparisons need not be made."""
+    is_enough: Scalar | None
+    """Whether a query's last key in the band scores above `floor`, whatever its product. None if a product decides."""
 
     @property
     def always_hides(self) -> bool:
@@ -72,7 +74,23 @@ def find_band(score: Scalar, key: Symbol, dtype: DType) -> Band | None:
         return None
     first, stop = (functools.reduce(functools.partial(apply, op), x) for op, x in (("max", firsts), ("min", stops)))
     floor = -math.inf if max(ceilings) == -math.inf else max(*ceilings, _LOWEST) * _ROUNDING + _UNDERFLOW
-    return Band(first, stop, floor, _simplified(score, _intervals(score, inside, reach)))
+    within = _simplified(score, _intervals(score, inside, reach))
+    return Band(first, stop, floor, within, _is_enough(within, key, first, stop, floor, reach))
+
+
+def _is_enough(score: Scalar, key: Symbol, first: Scalar, stop: Scalar, floor: float, reach: float) -> Scalar | None:
+    if floor == -math.inf:
+        return literal(True, BOOL)
+    if floor >= -reach:
+        return None
+    last = apply("max", apply("sub", stop, literal(1, INT64)), literal(0, INT64))
+    at_last = {key: scalars.Lookup(last, scalars.extent_of(key)).size}
+    products = [part for part in scalars.walk([score]) if isinstance(part, Accumulator)]
+    ends = (
+        Substitution(at_last, {x: literal(end, x.dtype) for x in products}).scalar(score) for end in (-reach, reach)
+    )
+    above = (apply("lt", literal(floor, score.dtype), end) for end in ends)
+    return functools.reduce(functools.partial(apply, "and"), above, apply("lt", first, stop))
 
 
 def _spelt_out(condition: Size) -> Scalar:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import inspect
 import logging
 import operator
@@ -88,7 +87,9 @@ class _Variant:
 
 
 def _picker(places: Sequence[int]) -> Callable[[Sequence[Any]], Any]:
-    return operator.itemgetter(*places) if len(places) > 1 else lambda items: tuple(items[at] for at in places)
+    return operator.itemgetter(
+        *places if len(places) > 1 else [slice(places[0], places[0] + 1) if places else slice(0)]
+    )
 
 
 class _Graph:
@@ -120,8 +121,10 @@ class _Graph:
     def __call__(self, *arguments: Any) -> Any:
         guess, results = self._guess and self._guess(), None
         if guess is not None:
-            with contextlib.suppress(InputError):
+            try:
                 results = guess(*self._pick_inputs(arguments))
+            except InputError:
+                guess = None
         weights = self._pick_weights(arguments)
         values = tuple(x.item() if torch.is_tensor(x := arguments[at]) else x for at in self._numbers)
         variant = self._variants.get(key := (addresses(weights), values))
@@ -129,7 +132,7 @@ class _Graph:
             self._guess = None
             variant = self._renewed(key, variant, arguments)
         if variant is not None and variant.engine is not None:
-            if variant.engine is guess and results is not None:
+            if variant.engine is guess:
                 return results
             is_only = len(self._variants) == 1 and variant.engine.device == "cuda"
             self._guess = weakref.ref(variant.engine) if is_only else None

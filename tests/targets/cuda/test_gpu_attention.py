@@ -1,9 +1,11 @@
 import numpy as np
 import pytest
 
+from stoker.ir import functions, shaping, sizes
+from stoker.ir.dtypes import BOOL
 from stoker.ir.primitives import Attention, ScoreMod
 from stoker.ir.sizes import Symbol
-from stoker.ir.trace import emit
+from stoker.ir.trace import constant, emit
 from tests.support.gpu_templates import Problem
 from tests.support.templates import random
 
@@ -54,6 +56,23 @@ def test_warp_specialized_consumers_take_tile_after_tile(tactic, depth, width, h
     shapes = (1, 3, 200, depth), (1, 1, keys, depth), (1, 1, keys, width), *[(1, 1, 1, keys)] * has_mask
     problem = Problem(attention(0.1), *shapes, hints={keys: 260}, multiprocessors=2)
     problem.check(f"{tactic}.*warp-specialized", at=[{keys: 64}])
+
+
+@pytest.mark.parametrize("low", [np.finfo(np.float32).min, -np.inf])
+@pytest.mark.parametrize(("tactic", "window"), [("128x128", 999), ("192x", 150)])
+def test_warp_specialized_attention_keeps_to_a_band(tactic, window, low):
+    def function(q, k, v, padding):
+        shape = 1, 1, q.shape[2], k.shape[2]
+        is_past = shaping.indexed(shape, lambda *at: sizes.less_equal(at[3], at[2]), BOOL)
+        is_near = shaping.indexed(shape, lambda *at: sizes.less(at[2], at[3] + window), BOOL)
+        is_seen = functions.apply("and", functions.apply("and", is_past, is_near), functions.apply("lt", padding, 2))
+        return emit(Attention(0.2, True, (ScoreMod("where", 1),)), q, k, v, is_seen, constant(np.float32(low)))
+
+    shapes = *[(2, 1, 400, 24)] * 3, (2, 1, 1, 400)
+    arrays = [random(shape, seed=seed) for seed, shape in enumerate(shapes)]
+    # The second sequence is padded on the left, so that its first queries see nothing.
+    arrays[3][0], arrays[3][1, ..., :70] = 0, 3
+    Problem(function, *shapes, multiprocessors=3).check(f"{tactic}.*warp-specialized", arrays=arrays)
 
 
 def test_any_length():

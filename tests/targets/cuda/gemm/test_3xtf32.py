@@ -73,3 +73,13 @@ def test_tma_rounds_to_tf32_and_does_not_truncate():
     problem = Problem(lambda a: functions.matmul(a, constant(w)), x.shape, precision="tf32")
     result = problem.run(problem.tactic("specialized$").launches(), [x], {}).reshape(64, 32)
     assert abs(np.mean(result / (x.astype(float) @ w.astype(float))) - 1) < 5e-5
+
+
+@pytest.mark.parametrize(("images", "stride"), [(1, 1), (3, 1), (2, 2)])
+def test_cooperative_consumers_share_a_box_of_windows_and_split_k(images, stride):
+    def layer(x):
+        return conv(x, weights(64, 32, 3, 3), stride, pad=1) + weights(64, 1, 1)
+
+    shape = images, 32, 14 * stride, 14 * stride
+    Problem(layer, shape, precision="fp32", multiprocessors=1).check(r"\(.*cooperative 2 persistent")
+    Problem(layer, shape, precision="fp32", multiprocessors=12).check(r"\(.*cooperative 2 split-K 2")

@@ -236,12 +236,15 @@ class FlashKernel:
         for result, piece in zip(
             results, self._split(scope, self._column, self._widths, self._first_column), strict=True
         ):
-            result = block.value(f"{result} * (1.0 / row_sum)[:, None]")
+            result = block.value(self._stored(f"{result} * (1.0 / row_sum)[:, None]"))
             piece.approximable, piece.accumulator = (
                 approximable_parts(stores),
                 Term(result, frozenset({self._query, self._column})),
             )
             piece.store_all(stores)
+
+    def _stored(self, result: str) -> str:
+        return result
 
     # Loading
 

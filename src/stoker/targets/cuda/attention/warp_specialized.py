@@ -1,7 +1,8 @@
 """Flash attention for Hopper, in Gluon: a producer warp fills a ring by TMA, and consumer warpgroups run wgmma on it.
 
-Each consumer has 64 of a tile's queries in its registers, and all share the keys and values. They drift apart, so one's
-softmax hides behind another's products. Blocks are persistent, and the producer runs ahead into the next tile.
+Each consumer has 64 of a tile's queries, and all share the keys and values. As in FlashAttention-3, a step's
+softmax hides behind the product with the values of the step before. Having consumers take turns gained nothing more.
+Blocks are persistent, and the producer runs ahead into the next tile. It also brings a padding mask's row.
 """
 
 from __future__ import annotations
@@ -9,29 +10,35 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from stoker.ir import sizes
-from stoker.ir.dtypes import HALVES
-from stoker.ir.sizes import Size
+from stoker.ir.dtypes import BOOL, HALVES, INT32, DType
+from stoker.loops import scalars
 from stoker.loops.attention import Scores
+from stoker.loops.bands import Band
 from stoker.loops.kernels import Candidate, Guard, Launch
 from stoker.loops.regions import Operand, Region
-from stoker.loops.scalars import Scalar, extent_of
+from stoker.loops.scalars import Load, Scalar
 from stoker.targets.cuda.attention.flash import FlashKernel, Tile
+from stoker.targets.cuda.attention.schedule import Visit, can_visit, visit_of
 from stoker.targets.cuda.blocks import program_index
 from stoker.targets.cuda.gemm import tma
 from stoker.targets.cuda.gemm.arithmetic import Arithmetic
 from stoker.targets.cuda.gemm.scheduler import along
-from stoker.targets.cuda.gemm.warp_specialized import HOPPER, PRODUCER_REGISTERS, registers_of_each
+from stoker.targets.cuda.gemm.warp_specialized import HOPPER, registers_of_each
 from stoker.targets.cuda.operations import type_name
 from stoker.targets.cuda.scope import Scope
 from stoker.targets.cuda.setting import Setting
+from stoker.targets.cuda.source import Term
 from stoker.targets.cuda.writer import PARAMETERS
 
 _ROWS = 64
 _WIDTHS = (64, 128)
+_SUMS = f"accumulator_layout({_WIDTHS[0]}, 4, 2)"
 _MOST_STAGES = 4
-_SPARE_REGISTERS = 40
+_BARRIER_BYTES = 512
+_SPARE_REGISTERS = _PRODUCER_REGISTERS = 32
 _FEWEST_SCORES_PER_MULTIPROCESSOR = 1 << 15
 """With fewer, a kernel's time goes to starting it."""
 
@@ -45,6 +52,34 @@ class _Heads:
     """TMA fills a narrower head up with zeros."""
 
 
+class _Stage(NamedTuple):
+    position: str
+    """How many have gone through the ring before."""
+    slot: str
+    first_key: str
+
+
+def _query_stages(width: int) -> int:
+    return _WIDTHS[-1] // width
+
+
+def _rows_of_keys(scores: Scores) -> list[Scalar]:
+    """The largest parts of the score that are read from memory for each key, and are the same for all queries."""
+    _, _, query, key = scores.axes
+
+    def is_row(part: Scalar) -> bool:
+        is_read = any(isinstance(each, Load) for each in scalars.walk([part]))
+        return is_read and key in part.symbols and query not in part.symbols
+
+    roots = [scores.element, *([scores.band.inside] if scores.band else [])]
+    wholes = (part for part in scalars.walk(roots) if query in part.symbols)
+    return list(dict.fromkeys(part for whole in wholes for part in whole.operands if is_row(part)))
+
+
+def _stored_type(row: Scalar) -> DType:
+    return INT32 if row.dtype == BOOL else row.dtype
+
+
 def _tensor(x: Operand) -> tma.TmaTensor | None:
     axes = [sizes.new_axis(extent) for extent in x.shape]
     return tma.tensor_of(x.element([axis.size for axis in axes]), [[axis] for axis in axes])
@@ -54,7 +89,9 @@ def warp_specialized_candidates(
     region: Region, scores: Scores, arithmetic: Arithmetic, setting: Setting, guard: Guard
 ) -> Iterator[Candidate]:
     gpu, (q, k, v) = setting.gpu, region.operands
-    if not (gpu.sm == 90 and gpu.has_tma and arithmetic.on_tensor_cores and arithmetic.left in HALVES) or scores.band:
+    if not (gpu.sm == 90 and gpu.has_tma and arithmetic.on_tensor_cores and arithmetic.left in HALVES):
+        return
+    if scores.band and not can_visit(scores.band):
         return
     width = next((n for n in _WIDTHS if sizes.at_most(q.shape[3], n) and sizes.at_most(v.shape[3], n)), None)
     heads, queries, keys = map(setting.hint, (sizes.product(q.shape[:2]), q.shape[2], k.shape[2]))
@@ -62,18 +99,19 @@ def warp_specialized_candidates(
     is_large = queries > _ROWS and heads * queries * keys >= _FEWEST_SCORES_PER_MULTIPROCESSOR * gpu.multiprocessors
     if width is None or len(tensors) < len(region.operands) or not is_large:
         return
-    estimates = []
-    for consumers, step in ((2, 128), (3, 128), (3, 64)):
-        held = (step + width) // 2 + width // 4 + step // 8 * (scores.element is not scores.product)
-        if held + _SPARE_REGISTERS <= registers_of_each(consumers):
-            rows, stage = consumers * _ROWS, 2 * step * width * arithmetic.itemsize
-            stages = min(
-                (gpu.shared_bytes_per_block - 1024 - rows * width * arithmetic.itemsize) // stage, _MOST_STAGES
-            )
-            rounds = -(-heads * -(-queries // rows) // gpu.multiprocessors)
-            # The tensor cores and the exponentials each take a sixteenth of a cycle for a score, and overlap in part.
-            busy = rows * -(-keys // step) * step * (width / 64 + 1.5 / consumers + 8 / step) / 16
-            estimates.append((rounds * (busy + 1000) / gpu.hertz, Tile(rows, step, 4, stages)))
+    estimates, usual_score = [], scores.band.inside if scores.band else scores.element
+    for consumers in (2, 3):
+        # The scores, their weights from the step before, what a mask loads, and the results.
+        per_key = 0.75 if usual_score is scores.product else 1
+        spare = registers_of_each(consumers, _PRODUCER_REGISTERS) - _SPARE_REGISTERS - width // 2
+        rows, step = consumers * _ROWS, 128 if 128 * per_key <= spare else 64
+        stage = step * (2 * width * arithmetic.itemsize + sum(_stored_type(x).itemsize for x in _rows_of_keys(scores)))
+        held = (_query_stages(width) + (width == _WIDTHS[0])) * rows * width * arithmetic.itemsize
+        stages = min((gpu.shared_bytes_per_block - _BARRIER_BYTES - held) // stage, _MOST_STAGES * 128 // step)
+        rounds = -(-heads * -(-queries // rows) // gpu.multiprocessors)
+        # The tensor cores and the exponentials each take a sixteenth of a cycle for a score, and overlap in part.
+        busy = rows * -(-keys // step) * step * (width / 64 + 1.5 / consumers + 32 / step) / 16
+        estimates.append((rounds * (busy + 1000) / gpu.hertz, Tile(rows, step, 4, stages)))
     guard = Guard(guard.condition * sizes.less(0, k.shape[2] * q.shape[3]), guard.aligned)
     operands = _Heads(tensors[0], tensors[1], tensors[2], width)
 
@@ -99,9 +137,9 @@ class _Kernel(FlashKernel):
         super().__init__(region, scores, arithmetic, tile, setting, guard)
         self._writer.use(HOPPER, "*")
         self._widths, self._consumers = [heads.width], tile.queries // _ROWS
-        self._layout = f"accumulator_layout({_WIDTHS[0]}, 4, 2)"
+        self._layout, self._query_stages = _SUMS, _query_stages(heads.width)
         self._counts = [*region.shape[:2], sizes.ceil_div(region.shape[2], tile.queries)]
-        self._grid, self._steps = setting.gpu.multiprocessors, sizes.ceil_div(extent_of(self._key), tile.keys)
+        self._grid, self._rows = setting.gpu.multiprocessors, _rows_of_keys(scores)
         self._sources = [
             tensor.descriptor(self._writer.parameters, (1, 1, rows), heads.width)
             for tensor, rows in ((heads.q, _ROWS), (heads.k, tile.keys), (heads.v, tile.keys))
@@ -109,9 +147,10 @@ class _Kernel(FlashKernel):
 
     def launch(self) -> Launch:
         writer, stages, consumers, (q, k, v) = self._writer, self._tile.stages, self._consumers, self._sources
-        line = writer.body.block.line
-        line(f"asking = (stages_for({q}, {consumers}), barriers(1), barriers(1, {consumers}))")
-        line(f"memory = (stages_for({k}, {stages}), stages_for({v}, {stages}))")
+        line, ahead = writer.body.block.line, self._query_stages
+        line(f"asking = (stages_for({q}, {ahead * consumers}), barriers({ahead}), barriers({ahead}, {consumers}))")
+        rows = "".join(f", rows_for({type_name(_stored_type(row))}, {stages}, {self._tile.keys})" for row in self._rows)
+        line(f"memory = (stages_for({k}, {stages}), stages_for({v}, {stages}){rows})")
         line(f"ring = (asking, memory, barriers({stages}), barriers({stages}, {consumers}))")
         line("fence_barriers()")
         self._write_producer(writer.function("producer", ["ring"]))
@@ -119,73 +158,140 @@ class _Kernel(FlashKernel):
             self._write_consumer(writer.function(f"consumer{consumer}", ["ring"]), consumer)
         names = [*(f"consumer{consumer}" for consumer in range(consumers)), "producer"]
         jobs = ", ".join(f"({name}, (ring, {PARAMETERS}))" for name in names)
-        registers = [*[registers_of_each(consumers)] * (consumers - 1), PRODUCER_REGISTERS]
+        registers = [*[registers_of_each(consumers, _PRODUCER_REGISTERS)] * (consumers - 1), _PRODUCER_REGISTERS]
         line(f"specialize([{jobs}], {[*[4] * (consumers - 1), 1]}, {registers})")
         return writer.launch((sizes.minimum(sizes.product(self._counts), self._grid),), warps=4, gluon=True)
 
-    def _each_tile(self, scope: Scope) -> tuple[Scope, str, str, str]:
-        """A loop over the block's tiles, and each one's batch, head and first query."""
+    def _each_tile(self, scope: Scope, warps: int) -> tuple[Scope, Visit, str, str, str]:
+        """A loop over the block's tiles, and each one's keys, batch, head and first query."""
+        grid, tile, (images, heads, groups) = self._grid, self._tile, self._counts
         scope.block.line("asking, memory, full, empty = ring")
         scope.block.line("queries, asked, taken = asking")
+        scope.block.line("passed = tl.program_id(0) * 0")
         self._writer.wait(scope)
-        count = f"({scope.size(sizes.product(self._counts) + self._grid - 1)} - tl.program_id(0)) // {self._grid}"
-        loop = scope.nested(f"for turn in range({count}):")
-        batch, head, group = program_index(loop, self._counts, f"(tl.program_id(0) + turn * {self._grid})")
-        return loop, batch, head, loop.block.value(f"{group} * {self._tile.queries}")
 
-    def _stage(self, scope: Scope, first: str) -> tuple[str, str]:
-        """The ring's slot for the keys from `first` on, and how often it has been filled before."""
-        position = scope.block.value(f"turn * {scope.size(self._steps)} + {first} // {self._tile.keys}")
-        return scope.block.value(f"{position} % {self._tile.stages}"), f"{position} // {self._tile.stages}"
+        def place(turn: str) -> str:
+            """The blocks take tiles forwards and backwards by turns, which evens out those that get shorter."""
+            return f"tl.where({turn} % 2 == 0, tl.program_id(0), {grid - 1} - tl.program_id(0))"
+
+        whole, rest = (scope.size(each) for each in sizes.divide(sizes.product(self._counts), grid))
+        whole_turns = scope.block.value(f"passed + {whole}")
+        loop = scope.nested(f"for turn in range({whole_turns} + ({place(whole_turns)} < {rest}).to(tl.int32)):")
+        loop.block.line(f"own, lap = turn % {self._query_stages}, turn // {self._query_stages}")
+        number = f"(turn * {grid} + {place('turn')})"
+        if self._scores.band:
+            batch, group, head = program_index(loop, [images, groups, heads], number)
+            group = f"({loop.size(groups - 1)} - {group})"
+        else:
+            batch, head, group = program_index(loop, self._counts, number)
+        loop = along(along(loop, self._batch, batch, 1), self._head, head, 1)
+        query = loop.block.value(f"{group} * {tile.queries}")
+        return loop, visit_of(loop, self._scores, query, tile.queries, tile.keys, warps), batch, head, query
+
+    def _stage(self, scope: Scope, visit: Visit, step: str) -> _Stage:
+        position = scope.block.value(f"passed + {step}")
+        first = scope.block.value(f"{visit.tile_at(f'({step})')} * {self._tile.keys}")
+        return _Stage(position, scope.block.value(f"{position} % {self._tile.stages}"), first)
 
     def _write_producer(self, outer: Scope) -> None:
         tile, row_bytes = self._tile, self._widths[0] * self._arithmetic.itemsize
-        scope, batch, head, query = self._each_tile(outer)
-        scope.block.line("wait(taken.index(0), turn + 1)")
-        scope.block.line(f"expect(asked.index(0), {tile.queries * row_bytes})")
+        scope, visit, batch, head, query = self._each_tile(outer, 1)
+
+        def copy_keys(loop: Scope, step: str) -> None:
+            position, slot, first = self._stage(loop, visit, step)
+            positions = loop.block.value(f"lanes({tile.keys}, 1, row_layout(1, {tile.keys}, 1))")
+            across = along(loop, self._key, f"{first} + {positions}", tile.keys)
+            rows = [across.spread(across.scalar(row), across.size(self._key.size)) for row in self._rows]
+            loop.block.line(f"wait(empty.index({slot}), {position} // {tile.stages} + 1)")
+            for number, row in enumerate(rows, 2):
+                loop.block.line(f"store_row(memory[{number}].index({slot}), {row})")
+            loop.block.line(f"expect(full.index({slot}), {2 * tile.keys * row_bytes})")
+            for number, source in enumerate(self._sources[1:]):
+                corner = f"[{batch}, {head} // {scope.size(self._scores.group)}, {first}, 0]"
+                loop.block.line(f"tma_load({source}, {corner}, full.index({slot}), memory[{number}].index({slot}))")
+
+        copy_keys(scope, "0")
+        scope.block.line("wait(taken.index(own), lap + 1)")
+        scope.block.line(f"expect(asked.index(own), {tile.queries * row_bytes})")
         for consumer in range(self._consumers):
             corner = f"[{batch}, {head}, {query} + {consumer * _ROWS}, 0]"
-            scope.block.line(f"tma_load({self._sources[0]}, {corner}, asked.index(0), queries.index({consumer}))")
-        loop = scope.nested(f"for first in range(0, {scope.size(extent_of(self._key))}, {tile.keys}):")
-        slot, phase = self._stage(loop, "first")
-        loop.block.line(f"wait(empty.index({slot}), {phase} + 1)")
-        loop.block.line(f"expect(full.index({slot}), {2 * tile.keys * row_bytes})")
-        for number, source in enumerate(self._sources[1:]):
-            corner = f"[{batch}, {head} // {scope.size(self._scores.group)}, first, 0]"
-            loop.block.line(f"tma_load({source}, {corner}, full.index({slot}), memory[{number}].index({slot}))")
+            scope.block.line(f"tma_load({self._sources[0]}, {corner}, asked.index(own), {self._queries_of(consumer)})")
+        copy_keys(scope.nested(f"for step in range(1, {visit.count}):"), "step")
+        scope.block.line(f"passed += {visit.count}")
+
+    def _queries_of(self, consumer: int) -> str:
+        return f"queries.index(own * {self._consumers} + {consumer})"
 
     def _write_consumer(self, outer: Scope, consumer: int) -> None:
-        scope, batch, head, query = self._each_tile(outer)
-        scope = along(along(scope, self._batch, batch, 1), self._head, head, 1)
-        rows = f"{query} + {consumer * _ROWS} + {self._lanes(scope, _ROWS, 0)}"
-        scope = along(scope, self._query, rows, self._tile.queries)
-        line, keys, width = scope.block.line, extent_of(self._key), self._tile.keys
-        line("wait(asked.index(0), turn)")
-        line(f"q = queries.index({consumer}).load(operand_layout({self._layout}, 2))")
-        line("fence_barriers()")
-        line("release(taken.index(0))")
-        line(f"row_sum = zero_rows({_ROWS}, {self._layout})")
+        self._layout = _SUMS
+        tile, visit, _, _, query = self._each_tile(outer, 4)
+
+        def with_rows() -> Scope:
+            rows = f"{query} + {consumer * _ROWS} + {self._lanes(tile, _ROWS, 0)}"
+            return along(tile, self._query, rows, self._tile.queries)
+
+        scope = with_rows()
+        line = scope.block.line
+        line(f"row_sum = zero_rows({_ROWS}, {_SUMS})")
         line("row_max = row_sum - float('inf')")
-        line(f"result0 = zero_accumulator({_ROWS}, {self._widths[0]}, tl.float32, {self._layout})")
-        # Only the last tile of keys needs a mask.
-        is_whole, score = sizes.known_multiple(keys) % width == 0, self._scores.element
-        looped = keys if is_whole else (self._steps - 1) * width
-        loop = scope.nested(f"for first in range(0, {scope.size(looped)}, {width}):")
-        self._step(loop, "first", width, 1, score, self._is_plain(score))
-        if not is_whole:
-            self._step(scope, scope.size(looped).text, width, None, score, self._is_plain(score))
-        self._finish(scope)
+        line(f"result0 = zero_accumulator({_ROWS}, {self._widths[0]}, tl.float32, {_SUMS})")
+        line("wait(asked.index(own), lap)")
+        self._take_keys(scope.where({}), visit, "0", consumer)
+        self._take_keys(scope.nested(f"for step in range(1, {visit.count}):"), visit, "step", consumer)
+        line("release(taken.index(own))")
+        last = self._stage(scope, visit, f"{visit.count} - 1").slot
+        line(f"result0, = await_wgmma((wgmma_by_rows(result0, held, memory[1].index({last})),), 0)")
+        line(f"release(empty.index({last}))")
+        line(f"passed += {visit.count}")
+        if self._widths[0] == _WIDTHS[0]:
+            # Whole sectors are stored. Beside wider heads, shared memory has no room for the exchange.
+            self._layout = f"vector_layout({self._widths[0]}, 4)"
+        self._finish(with_rows())
+
+    def _stored(self, result: str) -> str:
+        return f"in_layout({result}, {self._layout})"
 
     def _lanes(self, scope: Scope, length: int, dimension: int) -> str:
         return scope.block.value(f"lanes({length}, {dimension}, {self._layout})")
 
-    def _step(
-        self, scope: Scope, first: str, width: int, step: int | None, score: Scalar, is_plain: bool, is_wanted: Size = 1
-    ) -> None:
-        block, (slot, phase), dtype = scope.block, self._stage(scope, first), type_name(self._v.dtype)
-        block.line(f"wait(full.index({slot}), {phase})")
-        zeros = f"zero_accumulator({_ROWS}, {width}, tl.float32, {self._layout})"
-        scores = block.variable(f"await_wgmma((wgmma({zeros}, q, memory[0].index({slot}), {dtype}, False),), 0)[0]")
-        self._weigh(along(scope, self._key, f"{first} + {self._lanes(scope, width, 1)}", step), scores, score, is_plain)
-        block.line(f"result0 = wgmma_of_sums(result0 * rescale, weights.to({dtype}), memory[1].index({slot}))")
-        block.line(f"release(empty.index({slot}))")
+    def _take_keys(self, scope: Scope, visit: Visit, step: str, consumer: int) -> None:
+        """This step's scores, and the weights `held` from the step before times their values."""
+        line, width, dtype = scope.block.line, self._tile.keys, type_name(self._v.dtype)
+        (position, slot, first), is_first = self._stage(scope, visit, step), step == "0"
+        line(arrived := f"wait(full.index({slot}), {position} // {self._tile.stages})")
+        zeros = f"zero_accumulator({_ROWS}, {width}, tl.float32, {_SUMS})"
+        started = scope.block.variable(
+            f"wgmma({zeros}, {self._queries_of(consumer)}, memory[0].index({slot}), {dtype}, False)"
+        )
+        if not is_first:
+            before = self._stage(scope, visit, f"{step} - 1").slot
+            line(f"mixed = wgmma_by_rows(result0, held, memory[1].index({before}))")
+        scores = scope.block.variable(f"await_wgmma(({started},), {int(not is_first)})[0]")
+        for number, row in enumerate(self._rows, 2):
+            loaded = scope.block.variable(f"memory[{number}].index({slot}).load({_SUMS}).to({type_name(row.dtype)})")
+            scope.give(row, Term(loaded, frozenset({self._key})))
+        if self._scores.band and not is_first:
+            self._weigh_in_band(scope, self._scores.band, f"{step} < {visit.edges}", first, scores)
+        else:
+            across = self._across(scope, first, is_whole=not is_first)
+            self._weigh(across, scores, self._scores.element, self._is_plain(self._scores.element))
+        if not is_first:
+            # Waiting again ends a basic block. Within one, ptxas would wait for the values before the softmax.
+            line("weights = computed_here(weights)")
+            line(arrived)
+            line("result0 = await_wgmma((mixed,), 0)[0] * rescale")
+            line(f"release(empty.index({before}))")
+        line(f"held = as_operand(weights, {dtype})")
+
+    def _across(self, scope: Scope, first: str, *, is_whole: bool) -> Scope:
+        width = self._tile.keys
+        return along(scope, self._key, f"{first} + {self._lanes(scope, width, 1)}", 1 if is_whole else width)
+
+    def _weigh_in_band(self, scope: Scope, band: Band, is_edge: str, first: str, scores: str) -> None:
+        edge = scope.nested(f"if {is_edge}:")
+        self._weigh(self._across(edge, first, is_whole=False), scores, self._scores.element, is_plain=False)
+        inner, is_plain = scope.nested("else:"), self._is_plain(band.inside)
+        scale = self._scores.attention.scale if is_plain else 1.0
+        inner.block.line(f"row_max *= {1 / scale!r}")
+        self._weigh(self._across(inner, first, is_whole=True), scores, band.inside, is_plain)
+        inner.block.line(f"row_max *= {scale!r}")

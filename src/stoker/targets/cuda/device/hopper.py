@@ -38,6 +38,12 @@ def row_layout(rows, columns, warps):
 
 
 @gluon.constexpr_function
+def warp_layout(warps):
+    """Each warp has a whole column."""
+    return gl.BlockedLayout([1, 1], [32, 1], [1, warps], [0, 1])
+
+
+@gluon.constexpr_function
 def vector_layout(columns, warps):
     """Each thread has 16 bytes of a row of 16-bit elements."""
     return gl.BlockedLayout([1, 8], [256 // columns, columns // 8], [warps, 1], [1, 0])
@@ -59,6 +65,18 @@ def stages_for(descriptor, count: gl.constexpr):
     width: gl.constexpr = descriptor.block_shape[-1]
     layout: gl.constexpr = stage_layout(width, descriptor.dtype.primitive_bitwidth)
     return gl.allocate_shared_memory(descriptor.dtype, [count, rows, width], layout)
+
+
+@gluon.jit
+def rows_for(dtype: gl.constexpr, count: gl.constexpr, length: gl.constexpr):
+    return gl.allocate_shared_memory(dtype, [count, 1, length], gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
+
+
+@gluon.jit
+def store_row(memory, row):
+    """Whoever waits for a barrier at which this warp arrives next will see it."""
+    memory.store(row.to(memory.dtype))
+    sync_warpgroup()
 
 
 @gluon.jit
@@ -96,14 +114,26 @@ def zero_rows(rows: gl.constexpr, layout: gl.constexpr):
 
 
 @gluon.jit
-def wgmma_of_sums(total, left, right):
-    """`total + left @ right`, for 16-bit numbers that lie as sums do, and a B whose rows run along N."""
-    return hopper.warpgroup_mma(as_operand(left), right, total, use_acc=True, is_async=False)
+def wgmma_by_rows(total, left, right):
+    """Starts `total + left @ right`, for a B whose rows run along N."""
+    return hopper.warpgroup_mma(left, right, total, use_acc=True, is_async=True)
 
 
 @gluon.jit
-def as_operand(sums):
-    return gl.convert_layout(sums, operand_layout(sums.type.layout, 2))
+def in_layout(x, layout: gl.constexpr):
+    return gl.convert_layout(x, layout)
+
+
+@gluon.jit
+def computed_here(x):
+    """Keeps the compiler from putting off the work that gives `x`."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, False, 1)
+
+
+@gluon.jit
+def as_operand(sums, dtype: gl.constexpr):
+    """In 16 bits, as wgmma takes an A from registers."""
+    return gl.convert_layout(sums.to(dtype), operand_layout(sums.type.layout, 2))
 
 
 @gluon.jit

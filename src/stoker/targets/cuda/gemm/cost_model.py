@@ -201,6 +201,12 @@ def _multiplying(work: Work, tile: Tile, gpu: GpuModel, costs: Costs) -> float:
     return slowness * operations * (tile.n + work.expanded_terms) / rate
 
 
+def _step_in_3xtf32(tile: Tile) -> float:
+    """As an H200 timed consumers. A wgmma whose A is in registers costs much however narrow it is."""
+    count = 3 * (tile.m // 64) * (tile.k // 8)
+    return count * (27 + 0.21 * tile.n) * (1.27 if tile.subtiles == 1 else 1)
+
+
 def seconds(work: Work, tile: Tile, gpu: GpuModel, costs: Costs | None = None, held: int = 0) -> float:
     """A multiprocessor is bound by the work of all its blocks, or by the waits of those that run one after another."""
     costs = costs or (COSTS if gpu.sm >= 90 else _BEFORE_HOPPER)
@@ -215,10 +221,11 @@ def seconds(work: Work, tile: Tile, gpu: GpuModel, costs: Costs | None = None, h
     loading = loaded * (costs.masked_byte if work.is_masked else costs.loaded_byte)
     if tile.tma:
         loading = loaded * costs.copied_byte + lines * costs.copied_row
-    # A consumer splits A for 3xTF32 behind its products.
-    splitting = (work.passes - 1) * (1 if tile.consumers else 4)
+    splitting = 4 * (work.passes - 1)
     computing = tile.m * tile.k * (work.a_steps + splitting) * costs.a_instruction
     step = _together(_multiplying(work, tile, gpu, costs), loading) + computing
+    if work.passes > 1 and tile.consumers:
+        step = _step_in_3xtf32(tile)
     finish = area * (work.result_steps * costs.result_instruction + work.result_bytes * costs.result_byte)
     finish /= tile.split_k * work.gates
     meeting = 0.0

@@ -44,6 +44,8 @@ _MOST_SUMS = 64
 _MOST_REDUCED_STEPS = 16
 _BUSY_WARPS = 10
 _LANES_PER_CYCLE = 128
+_INSTRUCTIONS_PER_PRODUCT = 3
+"""With its share of loading A, of conversions and of the reduction across threads."""
 _OFFERED = 4
 _REPEATED_NORM = 1.1
 """On an H100, a norm that each block repeats added from 6% to 25%. So before a long GEMV, it runs by itself."""
@@ -134,7 +136,7 @@ def _ranked(gemm: Gemm, rows: int, setting: Setting) -> list[GemvTile]:
         rounds = math.ceil(steps * _vectors_per_step(gemm, tile) / _HELD_VECTORS)
         per_row, per_column = (2, 5) if gemm.b.encoding else (7, 3)  # They order the tiles as an H100 timed them.
         overhead = per_row / (gemm.gates * tile.n) + per_column / (steps * tile.run)
-        return float(steps * tile.k / k * groups * tile.n / n * idle * (1 + overhead) * rounds**0.2)
+        return float(steps * tile.k / k * groups * tile.n / n * idle * (1 + rows * overhead) * rounds**0.2)
 
     def fits(tile: GemvTile) -> bool:
         sums = rows * gemm.gates * tile.n * tile.threads // (32 * tile.warps)
@@ -179,7 +181,8 @@ def gemv_candidates(gemm: Gemm, setting: Setting) -> list[Candidate]:
     hinted = setting.hint(m) if setting.hint(m) <= MOST_ROWS else 1
     passes = -(-hinted // _ROWS_PER_BLOCK)
     moving = setting.gpu.seconds_to_move(setting.hint(sizes.total(buffer.nbytes for buffer in gemm.operands)))
-    seconds = math.hypot(moving, instruction_seconds(gemm, hinted + passes * (3 if gemm.b.encoding else 1), setting))
+    per_weight = hinted + 3 * passes if gemm.b.encoding else _INSTRUCTIONS_PER_PRODUCT * hinted
+    seconds = math.hypot(moving, instruction_seconds(gemm, per_weight, setting))
     seconds *= _REPEATED_NORM if reductions else 1
     return [
         Candidate(

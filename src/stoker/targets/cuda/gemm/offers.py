@@ -14,6 +14,9 @@ from stoker.targets.cuda.gemm.search import gemm_candidates
 from stoker.targets.cuda.setting import Setting, for_any_rows
 
 _ROWS_BEYOND_GEMV = 64
+_ROWS_BOUND_BY_MEMORY = 2
+"""With more, a large GEMV waits for its multipliers, and tensor cores overtake it."""
+_TILES_LATENCY = 2e-6
 
 
 def _tiled(gemm: Gemm, setting: Setting, main_loops: MainLoops) -> list[Candidate]:
@@ -37,4 +40,6 @@ def offered_for(gemm: Gemm, setting: Setting, main_loops: MainLoops = gemm_candi
         gemvs = [for_any_rows(each, partner, is_few, like=each) for each in gemvs]
     # The tiles' estimates were fitted on many rows, and are too hopeful for a few.
     least = gemvs[-1].cost if setting.hint(m) <= gemv.MOST_ROWS // 2 else 0
+    if setting.hint(m) > _ROWS_BOUND_BY_MEMORY and not gemm.b.encoding:
+        least = min(least, _TILES_LATENCY)
     return [*gemvs, *(slower(each, least) for each in tiled)]

@@ -181,19 +181,19 @@ class TileCoordinates:
 
     def _share(self, lanes: Lanes, subtile: int = 0) -> str:
         count = self.tile.m // (self.tile.split_k * self.tile.subtiles)
-        return f"({self.split} + {subtile}) * {count} + {lanes(self.scope, count, 0)}"
+        return f"({self.split} * {self.tile.subtiles} + {subtile}) * {count} + {lanes(self.scope, count, 0)}"
 
     # For TMA
 
     def a_corner(self, scope: Scope, first_k: str, subtile: int = 0) -> str:
         window = self.gemm.window
         if not (self.tile.box and window):
-            return f"[{self._in_batch(self.gemm.a.element)}{self._subtile_corner(subtile)}, {first_k}]"
+            return f"[{self._in_batch(self.gemm.a.element)}{', '.join(self._subtile_corner(subtile))}, {first_k}]"
         # A step beyond the last tap, which only a split takes, meets zeros in the other operand.
         term = sizes.new_axis(sizes.LARGEST)
         scope = along(scope, term, first_k, 1)
         *tap, channel = sizes.unravel(term.size, (*window.taps, window.source.shape[1]))
-        conv, (image, *place) = window.conv, self.corner
+        conv, (image, *place) = window.conv, self._subtile_corner(subtile)
         shifts = [at * gap - before for at, gap, before in zip(tap, conv.dilations, conv.before, strict=True)]
         steps = zip(place, shifts, conv.strides, strict=True)
         moved = [f"{at} + {scope.size(shift // stride)}" for at, shift, stride in steps]
@@ -209,25 +209,28 @@ class TileCoordinates:
 
     def result_corner(self, part: Part, subtile: int = 0) -> str:
         batch = self._in_batch(self.gemm.stores[0])
-        return f"[{batch}{self._subtile_corner(subtile)}, {self.first_column} + {part.start}]"
+        return f"[{batch}{', '.join(self._subtile_corner(subtile))}, {self.first_column} + {part.start}]"
 
     def _in_batch(self, access: object) -> str:
         return "".join(f"{self._batch[axis]}, " for axis in batch_axes(self.gemm, access))
 
-    def _subtile_corner(self, subtile: int) -> str:
-        return f"{', '.join(self.corner)} + {subtile * self.tile.subtile[-1]}"
+    def _subtile_corner(self, subtile: int) -> list[str]:
+        cut = self.tile.cut_axis
+        return [
+            f"{at} + {subtile * self.tile.subtile[cut]}" if axis == cut else at for axis, at in enumerate(self.corner)
+        ]
 
     # For split-K
 
-    def leave(self, partial: Buffer, part: Part, total: str, lanes: Lanes = lanes) -> None:
-        slots = self._slots(partial, self.split, lanes(self.scope, self.tile.m, 0), part, lanes)
+    def leave(self, partial: Buffer, part: Part, total: str, lanes: Lanes = lanes, subtile: int = 0) -> None:
+        count = self.tile.m // self.tile.subtiles
+        slots = self._slots(partial, self.split, f"{subtile * count} + {lanes(self.scope, count, 0)}", part, lanes)
         self.scope.block.line(f"tl.store({slots}, {total})")
 
-    def gather(self, partial: Buffer, part: Part, lanes: Lanes = lanes) -> str:
+    def gather(self, partial: Buffer, part: Part, lanes: Lanes = lanes, subtile: int = 0) -> str:
         """The sum of what the blocks have left, in their order."""
-        slots = (
-            self._slots(partial, str(split), self._share(lanes), part, lanes) for split in range(self.tile.split_k)
-        )
+        rows = self._share(lanes, subtile)
+        slots = (self._slots(partial, str(split), rows, part, lanes) for split in range(self.tile.split_k))
         return self.scope.block.value(" + ".join(f"tl.load({each}, cache_modifier='.cg')" for each in slots))
 
     def _slots(self, partial: Buffer, split: str, rows: str, part: Part, lanes: Lanes) -> str:

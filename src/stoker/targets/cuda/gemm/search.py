@@ -128,6 +128,8 @@ def _computing_tiles(space: _Space) -> Iterator[Tile]:
 def _tiles(space: _Space) -> Iterator[Tile]:
     if space.has_tma_rows and space.has_wgmma:
         yield from _cooperative_tiles(space)
+    if space.work.passes > 1 and space.has_wgmma:
+        yield from _cooperative_3xtf32_tiles(space)
     for shape in _shapes(space):
         yield from _schedules(shape, space)
         if shape.m >= 64 and shape.k * space.work.itemsize >= _LINE_BYTES // 2:
@@ -145,6 +147,15 @@ def _cooperative_tiles(space: _Space) -> Iterator[Tile]:
         count = cost_model.tile_count(work, shape)
         if shape.m * columns <= 192 * 192 and 2 * count > space.gpu.multiprocessors:
             yield from _specialized(shape, count, cost_model.step_count(work, shape), space)
+
+
+def _cooperative_3xtf32_tiles(space: _Space) -> Iterator[Tile]:
+    """One consumer leaves the tensor cores idle while it splits A, so two are offered for windows and split-K too."""
+    work, rows, depth = space.work, 128, _LINE_BYTES // space.work.itemsize
+    if space.has_tma_rows or (space.tma_box_channels and space.tma_box_channels % depth == 0):
+        box = () if space.has_tma_rows else _best_box(work.row_shape, rows)
+        shape = Tile(rows, _up_to((64, 128), work.n)[-1], depth, 4, 1, tma=True, box=box, subtiles=2)
+        yield from (tile for tile in _schedules(shape, space) if tile.consumers)
 
 
 def _schedules(shape: Tile, space: _Space) -> Iterator[Tile]:

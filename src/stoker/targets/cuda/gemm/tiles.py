@@ -43,7 +43,13 @@ class Tile(NamedTuple):
     @property
     def subtile(self) -> tuple[int, ...]:
         """The extents of the rows that are copied at once."""
-        return self.box or (self.m // self.subtiles,)
+        extents = self.box or (self.m,)
+        return tuple(n // self.subtiles if axis == self.cut_axis else n for axis, n in enumerate(extents))
+
+    @property
+    def cut_axis(self) -> int:
+        """The one along which subtiles follow each other: the outermost that is long enough."""
+        return next((axis for axis, n in enumerate(self.box) if n > 1), 0)
 
     @property
     def ping_pong(self) -> int:

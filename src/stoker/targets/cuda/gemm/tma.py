@@ -135,7 +135,7 @@ def a_descriptor(gemm: Gemm, tile: Tile, parameters: Parameters) -> str:
     tensor = _a_tensor(gemm, boxed=bool(tile.box))
     assert tensor
     has_phases = tile.box and gemm.window and gemm.window.has_phases
-    box = (*tile.box[:2], 1, tile.box[2]) if has_phases else tile.subtile
+    box = (*tile.subtile[:2], 1, tile.subtile[2]) if has_phases else tile.subtile
     return tensor.descriptor(parameters, box, tile.k, rounds=gemm.arithmetic.is_tf32)
 
 

@@ -38,10 +38,10 @@ def consumer_registers(tile: Tile) -> int:
     return registers_of_each(tile.consumers * tile.warps // 4)
 
 
-def registers_of_each(groups: int) -> int:
+def registers_of_each(groups: int, producer: int = PRODUCER_REGISTERS) -> int:
     """Each warpgroup starts with an equal share, in steps of eight. The producer gives most of its own back."""
     total = _REGISTERS_OF_ALL_GROUPS // (groups + 1) // 8 * 8 * (groups + 1)
-    return min((total - PRODUCER_REGISTERS) // groups // 8 * 8, _MOST_REGISTERS)
+    return min((total - producer) // groups // 8 * 8, _MOST_REGISTERS)
 
 
 def _lanes_in(layout: str) -> Lanes:
@@ -63,7 +63,7 @@ class _Kernel:
         self._writer = setting.writer(gemm.kind, guard)
         self._writer.use(HOPPER, "*")
         self._writer.use(SUPPORT, "cluster_arrive", "cluster_wait")
-        self._parts = parts(tile.n)
+        self._parts, self._partial = parts(tile.n), partial_sums(gemm, tile)
         self._tiles = sizes.product(tile_counts(gemm, tile)) * tile.split_k
         self._blocks = sizes.minimum(self._tiles, tile.persistent_blocks) if tile.persistent_blocks else self._tiles
         boxed, parameters = bool(tile.box), self._writer.parameters
@@ -194,7 +194,7 @@ class _Kernel:
             for each in results:
                 each.scope.give(gemm.shortcut.total, Term(others[0][each.part], each.axes))
         if tile.split_k > 1:
-            self._meet(coords, results, totals)
+            self._meet(coords, results, totals, consumer % tile.subtiles)
         elif self._result:
             self._tma_store(coords, results, totals, consumer, own)
             outer.block.line("await_tma_stores()")
@@ -204,7 +204,7 @@ class _Kernel:
 
     def _result_lanes(self, part: Part) -> Lanes:
         tile = self._tile
-        shared = f"row_layout({tile.m // tile.split_k}, {part.length}, {tile.warps})"
+        shared = f"row_layout({tile.m // (tile.split_k * tile.subtiles)}, {part.length}, {tile.warps})"
         return _lanes_in(shared if tile.split_k > 1 else self._layout(part))
 
     def _request_residual(self, coords: TileCoordinates, consumer: int) -> None:
@@ -249,7 +249,7 @@ class _Kernel:
         return dict(zip(b_parts(tile), finished, strict=True))
 
     def _sum_in_3xtf32(self, coords: TileCoordinates, start: str, subtile: int, totals: list[str]) -> None:
-        """The next step's A is split while this step's products are under way."""
+        """A is split while another consumer's products are under way. One that is alone splits a step ahead."""
         tile, layout = self._tile, f"operand_layout({self._layout(self._parts[0])})"
 
         def stage(scope: Scope, step: str) -> tuple[str, str, str]:
@@ -265,16 +265,22 @@ class _Kernel:
             scope.block.line(waiting)
             return parts
 
-        parts = split(coords.scope, "0")
+        is_alone = tile.subtiles == 1
+        parts = split(coords.scope, "0") if is_alone else ""
         loop = coords.scope.nested(f"for step in range({coords.steps}):")
-        (_, slot, left), started = stage(loop, "step"), []
+        (position, slot, left), started = stage(loop, "step"), []
+        if not is_alone:
+            loop.block.line(f"wait(full.index({slot}), {position} // {tile.stages})")
+            parts = loop.block.variable(f"pinned(split_tf32({left}.load({layout}))[1:])")
         for number, total in enumerate(totals):
             high, low = (f"rights[{at}].index({slot})" for at in (number, number + len(totals)))
             started.append(loop.block.variable(f"wgmma_3xtf32({total}, {left}, {parts}, {high}, {low})"))
-        following = split(loop, f"tl.minimum(step + 1, {coords.steps} - 1)")
+        if is_alone:
+            following = split(loop, f"tl.minimum(step + 1, {coords.steps} - 1)")
         sums = loop.block.variable(f"await_wgmma(({', '.join(started)},), 0)")
         loop.block.line(f"release(empty.index({slot}))")
-        loop.block.line(f"{parts} = pinned({following})")
+        if is_alone:
+            loop.block.line(f"{parts} = pinned({following})")
         for number, total in enumerate(totals):
             loop.block.line(f"{total} += {sums}[{number}]")
 
@@ -282,13 +288,13 @@ class _Kernel:
         if self._tile.ping_pong > 1 and main is self._loops[-1]:
             scope.block.line(f"release(turns.index({1 - consumer}))")
 
-    def _meet(self, coords: TileCoordinates, results: list[Results], totals: dict[Part, str]) -> None:
-        partial = partial_sums(self._gemm, self._tile)
+    def _meet(self, coords: TileCoordinates, results: list[Results], totals: dict[Part, str], subtile: int) -> None:
+        partial = self._partial
         for part, total in totals.items():
-            coords.leave(partial, part, total, _lanes_in(self._layout(part)))
+            coords.leave(partial, part, total, _lanes_in(self._layout(part)), subtile)
         coords.scope.block.line("cluster_arrive()")
         coords.scope.block.line("cluster_wait()")
-        gathered = {part: coords.gather(partial, part, self._result_lanes(part)) for part in totals}
+        gathered = {part: coords.gather(partial, part, self._result_lanes(part), subtile) for part in totals}
         for each in results:
             each.given(gathered).store_all(self._gemm.stores)
 

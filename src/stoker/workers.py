@@ -27,6 +27,9 @@ Message = dict[str, Any]
 _LOG_TAIL = 2000
 _IDLE_SECONDS = 60
 _OBJECTS_BETWEEN_COLLECTIONS = 20_000
+# Compilers allocate and free millions of small objects. With deep free lists, huge pages and a heap that is not given
+# back after each kernel, Triton takes a sixth less time. Other C libraries than glibc ignore this.
+_MALLOC = "tcache_count=65535 mxfast=0 hugetlb=1 top_pad=16777216 trim_threshold=268435456 mmap_threshold=33554432"
 # Modules are not looked for in the user's folder. Stoker's packages are left empty, since running their `__init__`
 # would take longer than most of a worker's work.
 _START = """
@@ -45,13 +48,14 @@ class _ForkServer:
         # Triton's switches, such as its interpreter's, are meant for the user's own kernels.
         environment = {name: value for name, value in os.environ.items() if not name.startswith("TRITON_")}
         environment |= {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
+        environment.setdefault("GLIBC_TUNABLES", ":".join(f"glibc.malloc.{each}" for each in _MALLOC.split()))
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the process)
         self._control, theirs = socket.socketpair()
         with theirs:
             theirs.setblocking(True)
             self._process = subprocess.Popen(
                 [sys.executable, "-c", _START, script, Path(__file__).parent],
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 stdout=self._log,
                 stderr=self._log,
                 env=environment,

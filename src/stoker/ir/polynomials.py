@@ -291,6 +291,9 @@ def bounds(size: Size) -> tuple[float, float]:
             low: float = coefficient
             high: float = coefficient
             for atom in monomial:
+                if low >= 0 and 0 <= atom.low <= atom.high < math.inf and high < math.inf:
+                    low, high = low * atom.low, high * atom.high
+                    continue
                 corners = [a * b if a and b else 0 for a in (low, high) for b in (atom.low, atom.high)]
                 low, high = min(corners), max(corners)
             # Huge bounds become infinite, so that they still convert to floats.
@@ -302,11 +305,16 @@ def bounds(size: Size) -> tuple[float, float]:
 
 def replace_atoms(size: Size, replacements: Mapping[Atom, Size]) -> Size:
     """Replace atoms where they are factors of a term, without looking inside other atoms."""
+    if isinstance(size, Expr) and (alone := size.atom):
+        return replacements.get(alone, size)
     terms: list[tuple[Monomial, int]] = []
     replaced = replacements.keys()
     for monomial, coefficient in terms_of(size):
         if replaced.isdisjoint(monomial):
             terms.append((monomial, coefficient))
+            continue
+        if len(monomial) == 1:
+            terms += [(atoms, factor * coefficient) for atoms, factor in terms_of(replacements[monomial[0]])]
             continue
         kept = tuple([atom for atom in monomial if atom not in replacements])
         product: Size = Expr(((kept, coefficient),)) if kept else coefficient

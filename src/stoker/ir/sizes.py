@@ -78,13 +78,16 @@ def hoisted(size: Size) -> Size:
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    factors = list(sizes)
-    counts = [len(factor.terms) for factor in factors if isinstance(factor, Expr)]
-    if not counts:
-        return math.prod(factors)
-    if (count := math.prod(counts)) > MOST_TERMS:
+    number, count, factors = 1, 1, list[Size]()
+    for size in sizes:
+        if isinstance(size, Expr):
+            count *= len(size.terms)
+            factors.append(size)
+        else:
+            number *= size
+    if count > MOST_TERMS:
         factors = list(map(_group if count > _MOST_PRODUCT_TERMS else grouped, factors))
-    return functools.reduce(operator.mul, factors, 1)
+    return functools.reduce(operator.mul, factors) * number if factors else number
 
 
 def running_totals(sizes: Iterable[Size]) -> list[Size]:
@@ -111,6 +114,8 @@ def static(sizes: Iterable[Size]) -> tuple[int, ...] | None:
 
 def at_most(left: Size, right: Size) -> bool:
     """Whether `left <= right` can be proved."""
+    if bounds(left)[1] <= bounds(right)[0]:
+        return True
     difference = right - left
     return _never_negative(difference, _PROOF_DEPTH) if isinstance(difference, Expr) else difference >= 0
 
@@ -376,11 +381,19 @@ def substitute(size: Size, values: Mapping[Symbol, Size]) -> Size:
     if not isinstance(size, Expr) or keys.isdisjoint(size.symbols):
         return size
     replacements: dict[Atom, Size] = {}
+    for factor in size.atoms:
+        if isinstance(factor, Symbol):
+            if factor in values:
+                replacements[factor] = values[factor]
+        elif not keys.isdisjoint(factor.symbols):
+            break
+    else:
+        return recombine(replace_atoms(size, replacements))
 
     def replaced(part: Size) -> Size:
-        return (
-            part if replacements.keys().isdisjoint(atoms_in([part])) else recombine(replace_atoms(part, replacements))
-        )
+        if not isinstance(part, Expr) or keys.isdisjoint(part.symbols):
+            return part
+        return recombine(replace_atoms(part, replacements))
 
     for atom in atoms_under([size], lambda atom: not keys.isdisjoint(atom.symbols)):
         assert isinstance(atom, Symbol | Operation)
@@ -423,9 +436,9 @@ def evaluate(size: Size, values: Mapping[Symbol, int]) -> int:
 
 def recombine(size: Size) -> Size:
     """Undo needless splits: `i // n * n + i % n` is `i`."""
-    while len(terms_of(size)) > 1:
-        for atom in operations_in(size):
-            if atom.op == "%":
+    while isinstance(size, Expr) and len(size.terms) > 1:
+        for atom in size.atoms:
+            if isinstance(atom, Operation) and atom.op == "%":
                 dividend, divisor = atom.operands
                 merged = replace_atoms(size, {atom: dividend - dividend // divisor * divisor})
                 if _weight(merged) < _weight(size):

@@ -52,11 +52,9 @@ def stored_dtype(constant: Value) -> DType:
     return _stored_dtypes[constant]
 
 
-def rounded_constant(constant: Value, half: DType) -> Value:
-    """A float32 constant with the nearest values that a 16-bit type holds."""
-    assert constant.array is not None
-    with np.errstate(over="ignore"):
-        rounded = Value(constant.type, array=constant.array.astype(half).astype(FLOAT32), names=list(constant.names))
+def rounded_constant(constant: Value, array: Array, half: DType) -> Value:
+    """The float32 constant with another array, which is known to fit that 16-bit type."""
+    rounded = Value(constant.type, array=array, names=list(constant.names))
     _stored_dtypes[rounded] = half
     return rounded
 

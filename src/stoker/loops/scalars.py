@@ -6,7 +6,6 @@ Arithmetic never happens in a 16-bit float: only `Load`, `Store`, `cast` and `bi
 
 from __future__ import annotations
 
-import dataclasses
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -21,6 +20,7 @@ from stoker.ir.sizes import Expr, Size, Symbol
 from stoker.ir.storage import SUB_BYTE
 from stoker.loops.buffers import Buffer
 
+_NO_SYMBOLS: frozenset[Symbol] = frozenset()
 _instances: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDictionary()
 
 
@@ -38,9 +38,15 @@ class Scalar(metaclass=_Interned):
     dtype: DType
     symbols: frozenset[Symbol] = field(init=False, repr=False)
     """The loop axes and run-time sizes that this depends on, and any `Lookup` on the way to them."""
+    inputs: tuple[Scalar, ...] = field(init=False, repr=False)
+    """The data behind the indices that it uses, and its operands."""
 
     def __post_init__(self) -> None:
-        found = symbols_behind(self.sizes).union(*(operand.symbols for operand in self.operands))
+        inputs, found = self.operands, _NO_SYMBOLS
+        if formulas := self.sizes:
+            inputs, found = (*[each.scalar for each in lookups_in(formulas)], *inputs), sizes.symbols_of(formulas)
+        found = found.union(*[part.symbols for part in inputs])
+        object.__setattr__(self, "inputs", inputs)
         object.__setattr__(self, "symbols", found - set(self.axes) if isinstance(self, Reduction) else found)
 
     @property
@@ -247,8 +253,10 @@ def walk(roots: Iterable[Scalar]) -> Iterator[Scalar]:
             yield scalar
         elif scalar not in seen:
             seen.add(scalar)
-            parts = [*(lookup.scalar for lookup in lookups_in(scalar.sizes)), *scalar.operands]
-            stack += [(scalar, True), *((part, False) for part in reversed(parts))]
+            stack.append((scalar, True))
+            for part in reversed(scalar.inputs):
+                if part not in seen:
+                    stack.append((part, False))
 
 
 class Substitution:
@@ -275,7 +283,7 @@ class Substitution:
         if scalar not in self._done:
             if not self._visits_all and scalar.symbols.isdisjoint(self._values):
                 return scalar
-            fields = [self._field(getattr(scalar, item.name)) for item in dataclasses.fields(scalar) if item.init]
+            fields = [self._field(getattr(scalar, name)) for name in scalar.__match_args__]
             self._done[scalar] = (
                 position(fields[1], fields[0]) if isinstance(scalar, Position) else type(scalar)(*fields)
             )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import weakref
 from collections.abc import Mapping
 
 import numpy as np
@@ -24,6 +25,7 @@ _NORMALISED = Bounds(-8, 8)
 _SMALLEST_WEIGHT = float(np.finfo(np.float16).smallest_normal)
 _LARGEST_CODE = 255
 _BOUNDING = frozenset({"tanh", "sigmoid", "erf", "sin", "cos", "atan", "log"})
+_known_extremes: weakref.WeakKeyDictionary[Value, tuple[float, float]] = weakref.WeakKeyDictionary()
 
 
 class Range(enum.IntEnum):
@@ -37,6 +39,14 @@ class Range(enum.IntEnum):
     """A product or quotient of two activations, or what is computed from one and not yet normalised."""
     UNBOUNDED = 4
     """A square, an exponential, a mask of huge numbers, or whatever is computed from them and not yet normalised."""
+
+
+def _extremes(constant: Value) -> tuple[float, float]:
+    """Widths are chosen several times in a build, and a pass over all weights is slow."""
+    if constant not in _known_extremes:
+        assert constant.array is not None
+        _known_extremes[constant] = float(constant.array.min()), float(constant.array.max())
+    return _known_extremes[constant]
 
 
 def _peak(array: Array) -> float:
@@ -101,7 +111,7 @@ class Ranges:
 
     def _bounds_of(self, value: Value) -> Bounds:
         if value not in self._bounds and value.array is not None and value.array.size:
-            self._bounds[value] = Bounds(float(value.array.min()), float(value.array.max()))
+            self._bounds[value] = Bounds(*_extremes(value))
         return self._bounds.get(value, Bounds())
 
     def __getitem__(self, value: Value) -> Range:
@@ -119,7 +129,9 @@ class Ranges:
             array = encoded.derived_array(constant)
             assert array is not None
             self._bounds[constant] = Bounds(-_peak(array), _peak(array))
-        return self._bounds_of(constant).peak if constant.array is None else _peak(constant.array)
+        if constant.array is None:
+            return self._bounds_of(constant).peak
+        return max(map(abs, _extremes(constant))) if constant.array.size else 0.0
 
     def fits_multiplier(self, anchor: Node) -> bool:
         """Whether an anchor's operands keep their meaning in FP16. An attention's bias is never narrowed."""

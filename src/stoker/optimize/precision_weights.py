@@ -13,6 +13,7 @@ from stoker.ir.dtypes import FLOAT16, FLOAT32, HALVES, Array, DType
 from stoker.ir.graph import Graph, Node, Value
 from stoker.ir.storage import LEAST_COMPRESSED, rounded_constant
 from stoker.ir.trace import emit, retrace
+from stoker.native.halves import converted
 from stoker.optimize.flow import graphs_in, is_anchor
 from stoker.optimize.precision import choose_widths
 from stoker.optimize.schedule import expand_composites
@@ -26,7 +27,7 @@ def round_weights(graph: Graph, precision: str, device: str, peaks: Mapping[str,
     uses = _uses(*choose_widths(expand_composites(graph), precision, "cuda", peaks))
     halves = {x: dtype for x, dtypes in uses.items() for dtype in dtypes if dtypes <= HALVES and len(dtypes) == 1}
     with ThreadPoolExecutor() as pool:
-        rounded = dict(zip(halves, pool.map(rounded_constant, halves, halves.values()), strict=True))
+        rounded = dict(zip(halves, pool.map(_rounded, halves, halves.values()), strict=True))
 
     def visit(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value] | None:
         if rounded.keys().isdisjoint(inputs):
@@ -34,6 +35,12 @@ def round_weights(graph: Graph, precision: str, device: str, peaks: Mapping[str,
         return [emit(node.primitive, *(rounded.get(x, x) for x in inputs))]
 
     return retrace(graph, visit, fold=False) if rounded else graph
+
+
+def _rounded(constant: Value, half: DType) -> Value:
+    assert constant.array is not None
+    with np.errstate(over="ignore"):
+        return rounded_constant(constant, converted(converted(constant.array, half), FLOAT32), half)
 
 
 def _uses(graph: Graph, widths: Widths) -> dict[Value, set[DType]]:

@@ -8,6 +8,7 @@ import numpy as np
 
 from stoker.ir.dtypes import Array, DType
 from stoker.ir.storage import SUB_BYTE, pack, stored_bytes
+from stoker.native.halves import converted
 from stoker.runtime.engine_file import ALIGNMENT
 from stoker.runtime.host import address_of
 
@@ -39,6 +40,6 @@ class WeightStore:
 
     def pieces(self) -> Iterator[bytes | memoryview]:
         for _, array, stored in self._places.values():
-            data = pack(array.astype(stored, copy=False)).view(np.uint8)
+            data = pack(converted(array, stored)).view(np.uint8)
             yield data.data
             yield bytes(-data.size % ALIGNMENT)

@@ -89,8 +89,6 @@ class Chooser:
         private = list(survey.private_runs(self.program.steps))
         later = itertools.chain(self._likely_fused(private), self._last_resorts())
         self.settle("Tuning layers", (self._enter((region,), 0) for region in regions), later)
-        others = [(region, point) for region in regions for point in self._other_points(region)]
-        self.settle("Tuning other sizes", (self._enter((region,), point) for region, point in others))
         runs = [run for run in private if len(self.offered(run, 0)) > 1]
         wholes = {run[start : start + 2]: run for run in runs if len(run) > 2 for start in (0, 1)}
         parts = [run for run in runs if run in wholes and self._names(run) == self._names(wholes[run])]
@@ -99,11 +97,29 @@ class Chooser:
         runs = [run for run in runs if run not in parts or self.winner(wholes[run], 0).name == SEPARATE]
         self.settle("Tuning fused layers", [self._enter(run, 0) for run in runs if run in parts])
         joined = self._best_runs(runs)
+        while self._review([(run, 0) for run in joined.values()]):
+            joined = self._best_runs(runs)
+        alone = [region for region in regions if region not in joined or self._falls_apart(joined[region])]
+        resorts = [region for region in joined if self._is_last_resort(region, joined[region])]
+        self._review([((region,), 0) for region in (*alone, *resorts)])
+        others = [((region,), point) for region in alone for point in self._other_points(region)]
+        self.settle("Tuning other sizes", itertools.starmap(self._enter, others))
+        if self._goes_by_estimates:
+            self._drop_those_that_do_not_compile(self._tasks_of(others), are_spare=True)
+        if self.can_time is False:
+            self._keep_runners_up(self._tasks_of([((region,), 0) for region in regions if region not in joined]))
         if self.tuning.selector is not None:
             self.tuning.selector.report(
                 lambda run, point: self.winner(run, point).name if run in (run[:1], joined.get(run[0])) else SEPARATE
             )
         return joined
+
+    def _falls_apart(self, run: Run) -> bool:
+        return self.winner(run, 0).takes_few_rows
+
+    def _is_last_resort(self, region: Region, run: Run) -> bool:
+        """Whether the region's own favourite is what runs where the guard of the fused layer fails."""
+        return self.winner((region,), 0).guard.always_holds and not self.winner(run, 0).guard.always_holds
 
     # Candidates
 
@@ -152,7 +168,7 @@ class Chooser:
             if (found := self._fused(run)) and self._is_worth_timing(run, 0):
                 bound = _WORTH_TRYING_FUSED * self._separately(run).cost
                 best = sorted((each for each in found if each.cost <= bound), key=lambda each: each.cost)
-                yield from best[: self.target.candidates_at_level[self.tuning.level] - 1]
+                yield from best[: self._most_timed(run) - 1]
 
     def _names(self, run: Run) -> list[str]:
         return list(self.offered(run, 0))
@@ -203,15 +219,7 @@ class Chooser:
                     task.skip(candidate, "it does not take these sizes")
             if point:
                 self._keep_those_sharing_weights(task)
-            most = self.target.candidates_at_level[self.tuning.level] if task.is_timed else len(ranked)
-            if (
-                task.is_timed
-                and self.tuning.level <= _USUAL_LEVEL
-                and len(run) == 1
-                and self.target.candidates_below_share
-            ):
-                share = self._shares[task_key(run, self.program.hints)]
-                most = min([most, *(fewer for below, fewer in self.target.candidates_below_share if share < below)])
+            most = self._most_timed(run) if task.is_timed else len(ranked)
             error = self.target.estimate_error if task.is_timed and self.tuning.level <= _USUAL_LEVEL else math.inf
             for place, candidate in enumerate(list(task.candidates)):
                 if place and (candidate.cost == math.inf or (place >= most and candidate.name != SEPARATE)):
@@ -222,13 +230,23 @@ class Chooser:
         self.entered[run, point] = self.tasks[key]
         return self.tasks[key]
 
+    def _most_timed(self, run: Run) -> int:
+        most = self.target.candidates_at_level[self.tuning.level]
+        if self.tuning.level > _USUAL_LEVEL or not self.target.candidates_below_share:
+            return most
+        share = sum(self._shares[task_key((region,), self.program.hints)] for region in run)
+        return min([most, *(fewer for below, fewer in self.target.candidates_below_share if share < below)])
+
     @functools.cached_property
     def _shares(self) -> dict[str, float]:
         """Of the estimated time, for each set of equal layers."""
-        seconds: defaultdict[str, float] = defaultdict(float)
+        alike: defaultdict[str, list[Region]] = defaultdict(list)
         for region in (step for step in walk_steps(self.program.steps) if isinstance(step, Region)):
-            costs = [each.cost for each in self.offered((region,), 0).values() if math.isfinite(each.cost)]
-            seconds[task_key((region,), self.program.hints)] += min(costs, default=0)
+            alike[task_key((region,), self.program.hints)].append(region)
+        seconds = {}
+        for key, regions in alike.items():
+            costs = [each.cost for each in self.offered((regions[0],), 0).values() if math.isfinite(each.cost)]
+            seconds[key] = len(regions) * min(costs, default=0)
         total = sum(seconds.values())
         return {key: each / total if total else 1 for key, each in seconds.items()}
 
@@ -270,22 +288,25 @@ class Chooser:
         return self.can_time
 
     def settle(self, phase: str, entered: Iterable[TuningTask | None], later: Iterable[Candidate] = ()) -> None:
-        """Where the target compiles in the background, tasks are timed meanwhile. `later` ones come last."""
+        """Where the target compiles in the background, tasks are timed meanwhile. `later` ones come last.
+
+        Where estimates decide, nothing is compiled until it is known which layers are fused away.
+        """
         ahead, keys, distinct = self.target.background, dict[int, str](), dict[int, TuningTask]()
         for task in entered:
             if task is not None and id(task) not in distinct:
                 distinct[id(task)], keys[id(task)] = task, self._recall(task)
-                if ahead is not None:
-                    ahead.start([at.kernel for each in task.wanted for at in task.launches(each)])
+                if self.can_time:
+                    self._start(task)
         tasks = list(distinct.values())
+        if self._goes_by_estimates:
+            return
         if ahead is None or not self.can_time:
             self._drop_those_that_do_not_compile(tasks)
         else:
+            for task in tasks:
+                self._start(task)
             ahead.start([launch.kernel for candidate in later for launch in candidate.launches()])
-        if self.can_time is False or self.tuning.level == 0:
-            self._revise_estimates(tasks)
-        if self.can_time is False:
-            self._keep_runners_up([task for task in tasks if task.hints is self.program.hints])
         for task in self.tuning.progress.track(phase, [task for task in tasks if task.is_timed]):
             self._drop_those_that_do_not_compile([task])
             with self.tuning.stopwatch.stage("Checking and timing"):
@@ -297,6 +318,10 @@ class Chooser:
             if task.seconds is not None:
                 self.tuning.cache.entries[keys[id(task)]] = Timing(task.candidates[0].name, task.seconds)
         self._drop_those_that_do_not_compile([task for task in tasks if not task.is_timed])
+
+    def _start(self, task: TuningTask) -> None:
+        if (ahead := self.target.background) is not None:
+            ahead.start([at.kernel for each in task.wanted for at in task.launches(each)])
 
     def _recall(self, task: TuningTask) -> str:
         """Looks a task up in the timing cache, if it is to be timed, and gives its key there."""
@@ -317,8 +342,26 @@ class Chooser:
                 offered = sorted(self.offered(tuple(task.regions), 0).values(), key=lambda each: each.cost)
                 yield from [each for each in offered if each.guard.always_holds][:1]
 
+    @property
+    def _goes_by_estimates(self) -> bool:
+        return self.can_time is False or self.tuning.level == 0
+
+    def _tasks_of(self, entries: Iterable[tuple[Run, int]]) -> list[TuningTask]:
+        return list({id(task): task for entry in entries if (task := self.entered.get(entry))}.values())
+
+    def _review(self, entries: Sequence[tuple[Run, int]]) -> bool:
+        """Compiles the favourites that estimates have chosen, and says whether any has lost its place."""
+        if not self._goes_by_estimates:
+            return False
+        before = [self.winner(*entry) for entry in entries]
+        self._revise_estimates([task for task in self._tasks_of(entries) if not task.revised])
+        return any(self.winner(*entry) is not winner for entry, winner in zip(entries, before, strict=True))
+
     def _revise_estimates(self, tasks: Sequence[TuningTask]) -> None:
         """Where nothing can be timed, the compiler is the only witness: of spills, and of how many blocks fit."""
+        for task in tasks:
+            self._start(task)
+        self._drop_those_that_do_not_compile(tasks)
         for _ in range(_MOST_REVISIONS):
             favourites = [(task, task.candidates[0]) for task in tasks if len(task.candidates) > 1]
             for task, favourite in favourites:
@@ -348,11 +391,11 @@ class Chooser:
             if all(launch.kernel in compiled for launch in task.launches(rival)):
                 task.runners_up.append(rival.name)
 
-    def _drop_those_that_do_not_compile(self, tasks: Sequence[TuningTask]) -> None:
+    def _drop_those_that_do_not_compile(self, tasks: Sequence[TuningTask], *, are_spare: bool = False) -> None:
         """Compile all that will be timed, and the favourite of every other task, side by side."""
         while wanted := [(c, each) for c in tasks for each in c.wanted]:
             kernels = {launch.kernel: None for task, each in wanted for launch in task.launches(each)}
-            compiled = self.compiled(list(kernels))
+            compiled = self.compiled(list(kernels), are_spare=are_spare)
             failed = [(c, each) for c, each in wanted if any(at.kernel not in compiled for at in c.launches(each))]
             for task, candidate in failed:
                 task.skip(candidate, "it does not fit this processor")

@@ -25,6 +25,7 @@ from stoker.loops.nests import Store, parts_of
 from stoker.loops.recurrence import Recurrence
 from stoker.loops.regions import Region
 from stoker.loops.scalars import Accumulator, Apply, Checked, Literal, Load, Lookup, Position, Reduction, Scalar
+from stoker.native.halves import converted
 
 _PATTERN_LENGTH = 1_000_003  # A prime, so that no stride of a tensor lines up with its repeats.
 _MOST_CHECKED_STEPS = 1 << 15
@@ -63,7 +64,7 @@ class Contents:
         else:
             start = self._random.integers(_PATTERN_LENGTH)
             pattern = _normal_noise()[start : start + length]
-        return np.resize(pattern.astype(buffer.dtype, copy=False), count)
+        return np.resize(converted(pattern, buffer.dtype), count)
 
     def tensor(self, placement: Placement) -> Array:
         flat = self[placement.buffer]
@@ -201,7 +202,7 @@ def _product(region: Region, operands: Sequence[Array], lines: Array | None, hin
     """The anchor's result, of which only these `lines` are filled in."""
 
     def computed(anchor: Primitive, *arrays: Array) -> Array:
-        widened = [x.astype(working_dtype(x.dtype), copy=False) if x.dtype in FLOATS else x for x in arrays]
+        widened = [converted(x, working_dtype(x.dtype)) if x.dtype in FLOATS else x for x in arrays]
         return evaluate_primitive(anchor, widened, dict(hints))[0]
 
     assert region.anchor is not None

@@ -80,10 +80,9 @@ class _Assembler:
         if len(run) > 1:
             launches = tuple(launch for region in run for launch in self._last_resort((region,)).launches)
             return Choice(SEPARATE, Guard(), launches)
-        offered, favourite = self._chooser.offered(run, 0), self._choice(run, 0)
-        if favourite.guard.always_holds:
-            return favourite
-        for candidate in sorted(offered.values(), key=lambda candidate: candidate.cost):
+        if self._chooser.winner(run, 0).guard.always_holds:
+            return self._choice(run, 0)
+        for candidate in sorted(self._chooser.offered(run, 0).values(), key=lambda candidate: candidate.cost):
             if candidate.guard.always_holds:
                 launches = tuple(candidate.launches())
                 kernels = [launch.kernel for launch in launches]

@@ -4,7 +4,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from stoker.ir import functions, shaping
+from stoker.ir import functions, shaping, sizes
+from stoker.ir.dtypes import BOOL
 from stoker.ir.low_precision import FLOAT8, convert
 from stoker.ir.primitives import Attention, MatMul, ScoreMod
 from stoker.ir.trace import constant, emit
@@ -68,7 +69,17 @@ def test_a_main_loop_compiles(function, options, tactic, instruction):
     assert instruction in problem.target.compile([kernel]).images[0].ptx
 
 
-def test_warp_specialized_attention_compiles():
-    shapes = *[(1, 2, 200, 40)] * 3, (1, 1, 1, 200)
-    problem = Problem(lambda *x: emit(Attention(0.1, True, (ScoreMod("add"),)), *x), *shapes, multiprocessors=2)
+def padded(*operands):
+    return emit(Attention(0.1, True, (ScoreMod("add"),)), *operands)
+
+
+def causal_and_padded(q, k, v, padding):
+    is_past = shaping.indexed((1, 1, 200, 200), lambda *at: sizes.less_equal(at[3], at[2]), BOOL)
+    is_seen = functions.apply("and", is_past, functions.apply("lt", padding, 2))
+    return emit(Attention(0.1, True, (ScoreMod("where", 1),)), q, k, v, is_seen, constant(np.float32(-np.inf)))
+
+
+@pytest.mark.parametrize("function", [padded, causal_and_padded])
+def test_warp_specialized_attention_compiles(function):
+    problem = Problem(function, *[(1, 2, 200, 40)] * 3, (1, 1, 1, 200), multiprocessors=2)
     assert "wgmma" in problem.target.compile([problem.tactic("specialized").launches()[0].kernel]).images[0].ptx

@@ -147,7 +147,12 @@ def _byte_product(anchor: Node, left: _Decoding, right: _Decoding) -> Value | No
         rows = functions.reduce("add", functions.cast(x, INT32), [-1]) - (0 if zero is None else zero * x.shape[-1])
         total -= rows * (zeros.astype(INT32) - middle).reshape(by_channel)
     scale = _joint_scale(anchor, left, scales)
-    if offset is not None and offset.array is not None and scale.array is not None and offset.count <= scale.count:
+    if (
+        offset is not None
+        and offset.array is not None
+        and scale.array is not None
+        and offset.array.size <= scale.array.size
+    ):
         # As a float it joins the bias. What that rounds away is a tiny share of one step of the input.
         shift = -functions.cast(offset, FLOAT32) * scale
         return functions.cast(functions.cast(total, FLOAT32) * scale + shift, result.dtype)

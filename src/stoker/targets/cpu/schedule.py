@@ -16,7 +16,7 @@ from stoker.loops.nests import Nest, Store, count_of, parts_of
 from stoker.loops.scalars import Apply, Literal, Load, Reduction, Scalar, extent_of, stride_along, symbols_behind
 from stoker.native import Machine
 from stoker.targets.cpu.access import SHUFFLED_STRIDES
-from stoker.targets.cpu.scope import inputs_of, roots_of
+from stoker.targets.cpu.scope import roots_of
 
 # A few microseconds, which is what handing work to another thread and fetching its results costs.
 _CYCLES_PER_TASK = 8000
@@ -71,7 +71,7 @@ def direct_parts(roots: Sequence[Scalar]) -> Iterator[Scalar]:
     while stack:
         yield (part := stack.pop())
         if not isinstance(part, Reduction):
-            fresh = [each for each in dict.fromkeys(inputs_of(part)) if each not in seen]
+            fresh = [each for each in dict.fromkeys(part.inputs) if each not in seen]
             seen.update(fresh)
             stack += fresh
 

@@ -98,7 +98,7 @@ class Scope:
             if part.symbols.isdisjoint(pending) and not self._must_wait(part, written):
                 self.value(part)
             elif not isinstance(part, Reduction):
-                stack += inputs_of(part)[::-1]
+                stack += part.inputs[::-1]
 
     def _must_wait(self, scalar: Scalar, written: Collection[Buffer]) -> bool:
         return any(
@@ -210,11 +210,6 @@ class Scope:
             return self._symbol(symbol)
         of = narrowest_type(symbol.size + self.lanes)
         return self._axes[symbol].cast(of) + self.f.lane_numbers(of.vector(self.lanes))
-
-
-def inputs_of(scalar: Scalar) -> list[Scalar]:
-    """Its operands, and the data behind the indices that it uses."""
-    return [*(lookup.scalar for lookup in scalars.lookups_in(scalar.sizes)), *scalar.operands]
 
 
 def roots_of(stores: Sequence[Store]) -> list[Scalar]:

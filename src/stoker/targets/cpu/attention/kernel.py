@@ -56,7 +56,8 @@ class _Kernel:
         rows, columns = queries if isinstance(queries, int) else 24, max(setting.hint(keys), 64)
         self.scoring = microkernel.tiles_for(kind, setting.machine, rows, columns, depth // kind.group)[0]
         self._mixing = microkernel.tiles_for(kind, setting.machine, rows, width, setting.hint(key_words))[0]
-        self._block_rows = sizes.round_up(_BLOCK_ROWS, max(self.scoring.rows, self._mixing.rows))
+        tallest = max(self.scoring.rows, self._mixing.rows)
+        self._block_rows = -(-_BLOCK_ROWS // tallest) * tallest
 
         # A row of scores ends in spare room. An odd number of cache lines keeps rows out of each other's cache sets.
         self._stride = sizes.round_up(keys, 32) + SPARE + 16

@@ -142,7 +142,7 @@ class TileWriter:
                     self._sums,
                     is_usual=rows in heights[:2],
                     spacing=self._spacing(least if rows in heights[:2] else 1),
-                    table=listed and listed.table,
+                    table=listed.table if listed else None,
                 )
                 continue
             sums = microkernel.accumulate(f, tile, starts, [words], self._depth, prefetch, listed=listed)

@@ -6,7 +6,7 @@ key. It goes by `Band.is_enough` instead, and where that fails for any row, all 
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from stoker.ir import sizes
 from stoker.loops import scalars
@@ -19,7 +19,8 @@ from stoker.targets.cuda.scope import Scope
 _WARP = 32
 
 
-class Visit(NamedTuple):
+@dataclass(frozen=True)
+class Visit:
     """`count` tiles from `start` on, taken in a circle from `begin`. Only the first `edges` of them need masks."""
 
     start: str

@@ -86,8 +86,10 @@ def _nest(region: Region, height: int) -> Nest:
     return Nest(axes, (), tuple(stores))
 
 
-def _launches(region: Region, height: int, each: int, setting: Setting, guard: Guard | None) -> list[Launch]:
-    nest, writer, block = _nest(region, height), setting.writer("depthwise", guard), 32 * _WARPS * each
+def _launches(
+    nests: Callable[[int], Nest], height: int, each: int, setting: Setting, guard: Guard | None
+) -> list[Launch]:
+    nest, writer, block = nests(height), setting.writer("depthwise", guard), 32 * _WARPS * each
     scope = writer.body
     scope.approximable = approximable_parts(nest.stores)
     first = f"tl.program_id(0).to({scope.parameters.index_type}) * {block}"
@@ -100,7 +102,8 @@ def _launches(region: Region, height: int, each: int, setting: Setting, guard: G
 def depthwise_candidates(region: Region, setting: Setting) -> Iterator[Candidate]:
     conv, (x, w), gpu = region.anchor, region.operands, setting.gpu
     assert isinstance(conv, Conv)
-    guard = fast_guard(_nest(region, 1).stores)
+    nests = functools.cache(functools.partial(_nest, region))
+    guard = fast_guard(nests(1).stores)
     count, taps = setting.hint(sizes.product(region.shape)), setting.hint(sizes.product(w.shape[2:]))
     seconds = gpu.seconds_to_move((count + setting.hint(sizes.product(x.shape))) * x.dtype.itemsize)
     widest = math.gcd(sizes.known_multiple(region.shape[1]), VECTOR_BYTES // max(x.dtype.itemsize, 2))
@@ -114,6 +117,6 @@ def depthwise_candidates(region: Region, setting: Setting) -> Iterator[Candidate
             cycles = steps * max(threads / (128 * gpu.multiprocessors), 3)
             found.append((seconds + cycles / gpu.hertz, height, each))
     for cost, height, each in sorted(found)[: 4 if count >= 1 << 14 else 1]:
-        launches = functools.partial(_launches, region, height, each, setting, guard)
+        launches = functools.partial(_launches, nests, height, each, setting, guard)
         yield Candidate(f"depthwise {height}x{each}", launches, cost, guard)
-    yield last_resort("depthwise", functools.partial(_launches, region, 1, 1, setting, None))
+    yield last_resort("depthwise", functools.partial(_launches, nests, 1, 1, setting, None))

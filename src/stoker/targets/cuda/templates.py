@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from stoker.ir.dtypes import FLOAT32
+from stoker.ir.dtypes import FLOAT32, HALVES
 from stoker.ir.primitives import Attention, Conv, MatMul
 from stoker.loops.contraction import Contraction, contraction_of
 from stoker.loops.kernels import Candidate
@@ -56,6 +56,13 @@ def _arithmetic(region: Region, setting: Setting) -> Arithmetic | None:
     return arithmetic if arithmetic and arithmetic.accumulator == region.accumulator_dtype else None
 
 
+def _has_wide_weights(region: Region) -> bool:
+    """As steep depthwise filters have in FP16. Only kernels that widen their operands anyway take the pair."""
+    if not isinstance(region.anchor, Conv) or any(0 in x.shape for x in region.operands):
+        return False
+    return region.operands[0].dtype in HALVES and region.operands[1].dtype == FLOAT32
+
+
 def candidates(region: Region, setting: Setting) -> Iterator[Candidate]:
     arithmetic = _arithmetic(region, setting)
     return _tolerating(arithmetic, _candidates(region, arithmetic, setting))
@@ -79,7 +86,8 @@ def _in_reserve(widening: Iterable[Candidate], own: Sequence[Candidate]) -> Iter
 
 def _candidates(region: Region, arithmetic: Arithmetic | None, setting: Setting) -> Iterator[Candidate]:
     contraction, multiplier = contraction_of(region), _multiplier(arithmetic, setting)
-    if arithmetic and contraction and (is_depthwise(region) or has_large_window(contraction)):
+    is_typed = arithmetic or _has_wide_weights(region)
+    if is_typed and contraction and (is_depthwise(region) or has_large_window(contraction)):
         yield from depthwise_candidates(region, setting) if is_depthwise(region) else ()
         yield from large_window_candidates(region, contraction, setting) if has_large_window(contraction) else ()
     elif arithmetic and contraction:

@@ -30,6 +30,9 @@ def deberta():
     widths = {"hidden_size": 768, "num_attention_heads": 12, "intermediate_size": 3072, "vocab_size": 32000}
     positions = {"position_buckets": 256, "pos_att_type": ["p2c", "c2p"], "share_att_key": True}
     model = encoder("DebertaV2", num_hidden_layers=6, relative_attention=True, **widths, **positions)
+    # Bucketing the distances copies a number to the device, which no CUDA graph can hold. An export folds it too.
+    buckets = model.inner.encoder.get_rel_pos(torch.empty(8, 256, 768))
+    model.inner.encoder.get_rel_pos = lambda *_: buckets
     return model, padded_tokens(8, 256)
 
 

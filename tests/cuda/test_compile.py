@@ -124,6 +124,16 @@ def test_an_edit_of_ptx_fails_if_its_pattern_is_gone(change, parameters, cluster
         ptx.edited(text.replace(*change), parameters, cluster, unsigned)
 
 
+@pytest.mark.parametrize(
+    ("constant", "low", "high"), [(0x4000004000000002, 2, 0x40000040), (0x8000002000000206 - 2**64, 0x206, 0x80000020)]
+)
+def test_only_matrix_descriptors_are_added_by_words(constant, low, high):
+    other = f"add.s64 %rd3, %rd1, {constant};"
+    body = f"cvt.u64.u32 %rd1, %r1;\nadd.s64 %rd2, %rd1, {constant};\n{other}\nwgmma.mma_async {{%r2}}, %rd2, %rd4;"
+    text = ptx.edited(f".entry k(.param .u64 a, .param .u64 b)\n{{\n{body}\n}}\n", [], 1, (False, False))
+    assert f"add.u32 low, low, {low}; mov.b64 %rd2, {{low, {high}}};" in text and other in text
+
+
 def test_a_coefficient_may_leave_32_bits_where_the_index_does_not():
     """GroupNorm reads a picture like this. Flattening the axes multiplies the negative coefficient by 32."""
     pixel, channel = sizes.new_axis(768 * 768), sizes.new_axis(128)

@@ -47,6 +47,9 @@ class _Shared:
     def store(self, value):
         self.content = value
 
+    def _keep_alive(self):
+        pass
+
     def permute(self, order):
         return _Shared(self.dtype, self.shape[::-1], content=tl.trans(self.content))
 

@@ -1,5 +1,7 @@
 """One kernel of each kind compiles with the Triton that is installed, and has the instructions that it is there for."""
 
+import re
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -15,6 +17,10 @@ from tests.targets.test_recurrences import gated
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.compiles
+
+
+def ptx_of(problem, tactic):
+    return problem.target.compile([problem.tactic(tactic).launches()[-1].kernel]).images[0].ptx
 
 
 def dense(x):
@@ -65,8 +71,7 @@ def one_query(x):
 )
 def test_a_main_loop_compiles(function, options, tactic, instruction):
     problem = Problem(function, (64, 256), **options, multiprocessors=16)
-    kernel = problem.tactic(tactic).launches()[-1].kernel
-    assert instruction in problem.target.compile([kernel]).images[0].ptx
+    assert instruction in ptx_of(problem, tactic)
 
 
 def padded(*operands):
@@ -82,4 +87,26 @@ def causal_and_padded(q, k, v, padding):
 @pytest.mark.parametrize("function", [padded, causal_and_padded])
 def test_warp_specialized_attention_compiles(function):
     problem = Problem(function, *[(1, 2, 200, 40)] * 3, (1, 1, 1, 200), multiprocessors=2)
-    assert "wgmma" in problem.target.compile([problem.tactic("specialized").launches()[0].kernel]).images[0].ptx
+    assert "wgmma" in ptx_of(problem, "specialized")
+
+
+def test_no_matrix_descriptor_is_a_64_bit_sum():
+    """With one tile for each block, ptxas 12.8 gave this kernel's third consumer a register of the second's."""
+    problem = Problem(lambda *x: emit(Attention(0.1, False), *x), *[(1, 12, 1500, 64)] * 3, multiprocessors=132)
+    ptx = ptx_of(problem, "192x128.*specialized")
+    descriptors = set(re.findall(r"%rd\d+", " ".join(re.findall(r"wgmma\.mma_async[^;]*", ptx))))
+    assert descriptors and descriptors.isdisjoint(re.findall(r"add\.s64\s+(%rd\d+)", ptx))
+
+
+def with_a_residual(x):
+    image = shaping.transpose(functions.maximum(x, 0), (0, 3, 1, 2))
+    return shaping.transpose(conv(image, weights(320, 320, 3, 3), pad=1), (0, 2, 3, 1)) + x
+
+
+@pytest.mark.parametrize("tactic", ["halo.*resident ping-pong", r"tma warp-specialized$"])
+def test_barriers_share_no_memory(tactic):
+    ptx = ptx_of(Problem(with_a_residual, (2, 32, 32, 320), multiprocessors=132), tactic)
+    offsets = dict(re.findall(r"add\.s32\s+(%r\d+), %r\d+, (\d+);", ptx))
+    places = sorted(int(offsets[name]) for name in re.findall(r"mbarrier\.init\S* \[(%r\d+)\]", ptx))
+    # Triton puts the largest allocations first, so barriers that no data overlaps lie together at the end.
+    assert len(set(places)) == len(places) > 0 and places[-1] - places[0] < 1024

@@ -88,6 +88,15 @@ def barriers(count: gl.constexpr, arrivals: gl.constexpr = 1):
 
 
 @gluon.jit
+def keep_barriers(arrays):
+    """For a kernel's end. Triton would give an unused barrier's bytes to other data, which the hardware then spoils:
+    it holds barriers in a cache of their own, and writes them back when it likes.
+    """
+    for number in gl.static_range(len(arrays)):
+        arrays[number]._keep_alive()
+
+
+@gluon.jit
 def fence_barriers():
     hopper.fence_async_shared()
 

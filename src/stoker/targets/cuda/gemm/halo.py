@@ -188,6 +188,7 @@ class _Kernel:
         # The first job runs on the kernel's own warps.
         warps, registers = (list(each[1:]) for each in zip(*jobs.values(), strict=True))
         line(f"specialize([{calls}], {warps}, {registers})")
+        line("keep_barriers(inputs[1:] + weights[1:] + consumers[1:])")
         return writer.launch((self._blocks,), warps=_WARPS, unsigned=self._gemm.arithmetic.unsigned, gluon=True)
 
     def _function(self, name: str) -> Scope:

@@ -108,6 +108,7 @@ class _Kernel:
         warps = [*[tile.warps] * (tile.consumers - 1), 4 if tile.split_k > 1 else 1]
         registers = [*[consumer_registers(tile)] * (tile.consumers - 1), PRODUCER_REGISTERS]
         line(f"specialize([{', '.join(jobs)}, (producer, (ring, {PARAMETERS}))], {warps}, {registers})")
+        line("keep_barriers(ring[2:] + consumers[2:])")
         return writer.launch(
             (self._blocks,),
             warps=tile.warps,

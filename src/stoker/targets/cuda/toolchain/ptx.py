@@ -35,6 +35,8 @@ def edited(ptx: str, parameters: Sequence[str], cluster: int, unsigned: Sequence
     if re.search(r"\.target sm_[56]\d\b", ptx):
         # Before Volta every atomic is relaxed and spans the GPU, and may not say so.
         ptx = re.sub(r"atom\.global\.(gpu\.relaxed|relaxed\.gpu)", "atom.global", ptx)
+    if "wgmma" in ptx:
+        ptx = _with_descriptors_by_words(ptx)
     if "a_shift" in ptx:
         ptx = _with_moving_a(ptx)
     return _without_packed_additions(ptx)
@@ -59,9 +61,31 @@ def _with_prefetched_tensor_maps(ptx: str, names: Sequence[str], count: int) -> 
     return before + entry + rest
 
 
+def _with_descriptors_by_words(ptx: str) -> str:
+    """Adds to wgmma's matrix descriptors in 32 bits. Their low word is an address in shared memory, and never carries.
+
+    Where two branches add the same constants in 64 bits, ptxas 12.8 may have one read a register that only the other
+    sets. That gave one of three consumer warpgroups wrong results, or an illegal address.
+    """
+    descriptors = set(re.findall(r"%rd\d+", " ".join(re.findall(r"wgmma\.mma_async[^;]*", ptx))))
+    widened = set(re.findall(r"cvt\.u64\.u32\s+(%rd\d+)", ptx))
+
+    def by_words(found: re.Match[str]) -> str:
+        high, low = divmod(int(found[3]) % 2**64, 2**32)
+        if found[1] not in descriptors or found[2] not in widened or low >= 2**31:
+            return found[0]
+        added = f"cvt.u32.u64 low, {found[2]}; add.u32 low, low, {low};"
+        return f"{{ .reg .b32 low; {added} mov.b64 {found[1]}, {{low, {high}}}; }}"
+
+    return re.sub(r"add\.s64\s+(%rd\d+), (%rd\d+), (-?\d+);", by_words, ptx)
+
+
 def _with_moving_a(ptx: str) -> str:
-    """Adds the register that `hopper.move_a` sets to each wgmma's descriptor of A."""
-    moved = r"{ .reg .b64 moved; add.s64 moved, \2, a_shift; \1, moved, \3 }"
+    """Adds the register that `hopper.move_a` sets to each wgmma's descriptor of A, by words too."""
+    moved = (
+        r"{ .reg .b64 moved; .reg .b32 low, high, x, y; mov.b64 {low, high}, \2; mov.b64 {x, y}, a_shift; "
+        r"add.u32 low, low, x; add.u32 high, high, y; mov.b64 moved, {low, high}; \1, moved, \3 }"
+    )
     ptx, count = re.subn(r"(wgmma\.mma_async\S*\s+\{[^}]*\}),\s*(%rd\d+),([^;]*;)", moved, ptx)
     if count != ptx.count("wgmma.mma_async"):
         raise PtxError("a wgmma does not take A by a descriptor")

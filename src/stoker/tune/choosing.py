@@ -104,8 +104,7 @@ class Chooser:
         self._review([((region,), 0) for region in (*alone, *resorts)])
         others = [((region,), point) for region in alone for point in self._other_points(region)]
         self.settle("Tuning other sizes", itertools.starmap(self._enter, others))
-        if self._goes_by_estimates:
-            self._drop_those_that_do_not_compile(self._tasks_of(others), are_spare=True)
+        self._review(others)
         if self.can_time is False:
             self._keep_runners_up(self._tasks_of([((region,), 0) for region in regions if region not in joined]))
         if self.tuning.selector is not None:
@@ -391,11 +390,11 @@ class Chooser:
             if all(launch.kernel in compiled for launch in task.launches(rival)):
                 task.runners_up.append(rival.name)
 
-    def _drop_those_that_do_not_compile(self, tasks: Sequence[TuningTask], *, are_spare: bool = False) -> None:
+    def _drop_those_that_do_not_compile(self, tasks: Sequence[TuningTask]) -> None:
         """Compile all that will be timed, and the favourite of every other task, side by side."""
         while wanted := [(c, each) for c in tasks for each in c.wanted]:
             kernels = {launch.kernel: None for task, each in wanted for launch in task.launches(each)}
-            compiled = self.compiled(list(kernels), are_spare=are_spare)
+            compiled = self.compiled(list(kernels))
             failed = [(c, each) for c, each in wanted if any(at.kernel not in compiled for at in c.launches(each))]
             for task, candidate in failed:
                 task.skip(candidate, "it does not fit this processor")

@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+import stoker
 from stoker.ir import functions, shaping, sizes
 from stoker.ir.dtypes import BOOL
 from stoker.ir.low_precision import FLOAT8, convert
@@ -13,6 +14,7 @@ from stoker.ir.primitives import Attention, MatMul, ScoreMod
 from stoker.ir.trace import constant, emit
 from stoker.onnx.ops.quantization import dequantize_linear
 from tests.support.gpu_templates import Problem, conv, weights
+from tests.support.onnx_models import assert_same, floats, parse, reference
 from tests.targets.test_recurrences import gated
 
 pytest.importorskip("triton")
@@ -110,3 +112,10 @@ def test_barriers_share_no_memory(tactic):
     places = sorted(int(offsets[name]) for name in re.findall(r"mbarrier\.init\S* \[(%r\d+)\]", ptx))
     # Triton puts the largest allocations first, so barriers that no data overlaps lie together at the end.
     assert len(set(places)) == len(places) > 0 and places[-1] - places[0] < 1024
+
+
+def test_a_lone_number_is_quantized(cuda):
+    """The instruction for that takes two, and a zero point is one."""
+    model = parse("(float[3, 40] x) => (y, scale, zero) { y, scale, zero = DynamicQuantizeLinear(x) }")
+    feed = {"x": floats(3, 40)}
+    assert_same(stoker.build(model, device="cuda").run(feed), reference(model)(feed))

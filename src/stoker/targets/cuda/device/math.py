@@ -112,12 +112,18 @@ _TO_INT8 = tl.constexpr(_ROUNDED_PAIR + "cvt.pack.sat.s8.s32.b32 a, b, a, 0; cvt
 
 @triton.jit
 def saturated_uint8(x):
-    return tl.inline_asm_elementwise(_TO_UINT8, "=h,f,f", [x], tl.uint8, is_pure=True, pack=2)
+    if x.numel == 1:
+        return tl.inline_asm_elementwise(_TO_UINT8, "=h,f,f", [x, x], tl.uint8, is_pure=True, pack=1)
+    else:
+        return tl.inline_asm_elementwise(_TO_UINT8, "=h,f,f", [x], tl.uint8, is_pure=True, pack=2)
 
 
 @triton.jit
 def saturated_int8(x):
-    return tl.inline_asm_elementwise(_TO_INT8, "=h,f,f", [x], tl.int8, is_pure=True, pack=2)
+    if x.numel == 1:
+        return tl.inline_asm_elementwise(_TO_INT8, "=h,f,f", [x, x], tl.int8, is_pure=True, pack=1)
+    else:
+        return tl.inline_asm_elementwise(_TO_INT8, "=h,f,f", [x], tl.int8, is_pure=True, pack=2)
 
 
 # From 2**23 on, a float32's last bit counts ones. So an addition converts, faster than the instruction for it.

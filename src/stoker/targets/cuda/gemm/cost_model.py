@@ -120,9 +120,18 @@ def registers(work: Work, tile: Tile) -> int:
     return (tile.m * tile.n * 5 // 4 + left) // threads + (32 if tile.tma else 56)
 
 
+def _registers_for_copies(work: Work, tile: Tile) -> int:
+    """Before Hopper each 16 bytes of a masked step need an address and a mask, and 3xTF32 splits B in registers too.
+
+    The factors are from what ptxas gave convolutions for sm_87.
+    """
+    held = 3 * (tile.m + tile.n) * tile.k * work.itemsize // 16 * (work.is_masked and work.on_tensor_cores)
+    return (held + (tile.m + 4 * tile.n) * tile.k * (work.passes > 1)) // (32 * tile.warps)
+
+
 def resident_blocks(work: Work, tile: Tile, gpu: GpuModel, held: int = 0) -> int:
     """How many blocks a multiprocessor holds at once; 0 if the tile is too large. `held` is `registers`, if known."""
-    held = held or registers(work, tile)
+    held = held or registers(work, tile) + (_registers_for_copies(work, tile) if gpu.sm < 90 else 0)
     # Before Hopper, Triton's last stage lies in registers.
     buffered = tile._replace(stages=max(tile.stages - 1, 1)) if gpu.sm < 90 else tile
     by_memory = (gpu.shared_bytes_per_block + 1024) // (shared_bytes(work, buffered) + 1024)

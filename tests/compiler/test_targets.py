@@ -9,6 +9,7 @@ import pytest
 import stoker
 import stoker.tensorrt as trt
 from stoker.runtime.engine_file import EngineFile
+from stoker.targets.cuda.target import CudaTarget
 from tests.cases import write_case
 from tests.support.boards import BOARDS, check_kernels
 from tests.support.command import command
@@ -18,11 +19,30 @@ from tests.support.onnx_models import assert_matches, assert_same, floats, parse
 MODEL = parse("(float[1,16,24,24] x) => (y) { c = Conv(x, w)  y = Softmax<axis=1>(c) }", w=floats(32, 16, 3, 3) / 12)
 
 
+def dense_on_orin(dtype, precision):
+    weights = {"w": (floats(768, 2304) / 28).astype(dtype), "b": floats(2304).astype(dtype)}
+    text = f"({dtype.removesuffix('32')}[N,S,768] x) => (y) {{ m = MatMul(x, w)  y = Add(m, b) }}"
+    options = {"precision": precision, "device": "cuda", "optimization_level": 0, "cache": False}
+    return stoker.build(parse(text, **weights), target="jetson-orin", **options)
+
+
 @pytest.mark.parametrize("board", BOARDS)
 def test_a_boards_kernels_suit_its_oldest_driver(board, tmp_path):
     write_case("keras_dynamic_batch", tmp_path)
     engine = stoker.build(tmp_path / "model.onnx", target=board, precision="fp16", device="cuda", optimization_level=0)
     assert check_kernels(engine, board, tmp_path) > 0
+
+
+@pytest.mark.parametrize(("dtype", "precision"), [("float16", "fp16"), ("float32", "fp32")])
+def test_the_kernels_for_large_batches_and_for_any_size_do_not_spill(dtype, precision, tmp_path):
+    assert check_kernels(dense_on_orin(dtype, precision), "jetson-orin", tmp_path) >= 2
+
+
+def test_a_favourite_for_large_batches_that_spills_gives_way(monkeypatch):
+    usual, large, resort = dense_on_orin("float16", "fp16").layers[0]["tactics"]
+    monkeypatch.setattr(CudaTarget, "revised_cost", lambda _, each, __: each.cost * (4 if each.name == large else 1))
+    first, other, last = dense_on_orin("float16", "fp16").layers[0]["tactics"]
+    assert (first, last) == (usual, resort) and other != large
 
 
 def test_a_board_gets_gpu_code_a_cpu_to_fall_back_on_and_runners_up(tmp_path):

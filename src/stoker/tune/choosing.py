@@ -251,16 +251,19 @@ class Chooser:
 
     def _keep_those_sharing_weights(self, task: TuningTask) -> None:
         winner = self.winner(tuple(task.regions), 0)
+        task.weights = weights_of(winner.launches()).keys()
         usual = next((each for each in task.candidates if each.name == winner.name), None)
-        if usual and not task.is_timed and usual.cost <= _WORTH_ANOTHER_KERNEL * task.candidates[0].cost:
-            task.candidates.sort(key=lambda candidate: candidate is not usual)
-        winners_weights = weights_of(winner.launches())
-        most = self.target.candidates_at_level[max(self.tuning.level - 1, 0)] if task.is_timed else 1
-        for candidate in list(task.candidates):
-            if task.candidates.index(candidate) >= most:
-                task.skip(candidate, SLOW_ESTIMATE)
-            elif not weights_of(task.launches(candidate)).keys() <= winners_weights.keys():
-                task.skip(candidate, "it would need a second copy of the weights")
+        if task.is_timed:
+            most = self.target.candidates_at_level[max(self.tuning.level - 1, 0)]
+            kept = list(itertools.islice(filter(task.shares_weights, list(task.candidates)), most))
+        elif usual and usual.cost <= _WORTH_ANOTHER_KERNEL * task.candidates[0].cost:
+            kept = [usual]
+        else:
+            # The others stay, unwritten, in case the favourite spills.
+            task.drop_favourites_with_other_weights()
+            return
+        for candidate in [each for each in task.candidates if each not in kept]:
+            task.skip(candidate, SLOW_ESTIMATE)
 
     def _is_worth_timing(self, run: Run, point: int) -> bool:
         hints = self.points[point].hints
@@ -392,7 +395,10 @@ class Chooser:
 
     def _drop_those_that_do_not_compile(self, tasks: Sequence[TuningTask]) -> None:
         """Compile all that will be timed, and the favourite of every other task, side by side."""
-        while wanted := [(c, each) for c in tasks for each in c.wanted]:
+        while tasks:
+            for task in tasks:
+                task.drop_favourites_with_other_weights()
+            wanted = [(task, each) for task in tasks for each in task.wanted]
             kernels = {launch.kernel: None for task, each in wanted for launch in task.launches(each)}
             compiled = self.compiled(list(kernels))
             failed = [(c, each) for c, each in wanted if any(at.kernel not in compiled for at in c.launches(each))]

@@ -6,7 +6,7 @@ import contextlib
 import hashlib
 import itertools
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
 
 from stoker.ir import primitives as p
@@ -84,6 +84,8 @@ class TuningTask:
     """Those that cannot win, and are compiled only if all the others turn out wrong."""
     revised: dict[str, float] = field(default_factory=dict)
     """Estimates that were made again after compiling, by the candidate's name."""
+    weights: Set[Buffer] | None = None
+    """The packed weights that a candidate may read, where a task at other sizes has settled them."""
     _launches: dict[str, Sequence[Launch]] = field(default_factory=dict)
 
     @property
@@ -105,6 +107,16 @@ class TuningTask:
         if candidate.name not in self._launches:
             self._launches[candidate.name] = candidate.launches()
         return self._launches[candidate.name]
+
+    def shares_weights(self, candidate: Candidate) -> bool:
+        """Drops a candidate that does not."""
+        if self.weights is None or weights_of(self.launches(candidate)).keys() <= self.weights:
+            return True
+        self.skip(candidate, "it would need a second copy of the weights")
+        return False
+
+    def drop_favourites_with_other_weights(self) -> None:
+        next(filter(self.shares_weights, list(self.candidates)), None)
 
     def rivals(self, most: int) -> list[Candidate]:
         """The best few after the favourite that need no other copy of the weights."""

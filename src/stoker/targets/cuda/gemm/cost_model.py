@@ -121,11 +121,11 @@ def registers(work: Work, tile: Tile) -> int:
 
 
 def _registers_for_copies(work: Work, tile: Tile) -> int:
-    """Before Hopper each 16 bytes of a masked step need an address and a mask, and 3xTF32 splits B in registers too.
+    """Before Hopper each 16 bytes of a step need their own addresses, and 3xTF32 splits B in registers too.
 
-    The factors are from what ptxas gave convolutions for sm_87.
+    The factors are from what ptxas gave GEMMs and convolutions for sm_87.
     """
-    held = 3 * (tile.m + tile.n) * tile.k * work.itemsize // 16 * (work.is_masked and work.on_tensor_cores)
+    held = 3 * (tile.m + tile.n) * tile.k * work.itemsize // 16 * work.on_tensor_cores
     return (held + (tile.m + 4 * tile.n) * tile.k * (work.passes > 1)) // (32 * tile.warps)
 
 

@@ -31,6 +31,7 @@ _COLUMNS = (16, 32, 64, 96, 128, 160, 192, 256)
 _DEPTH_BYTES = (32, 64, 128, 256, 512)
 _SPLITS = (2, 4, 8)
 _LINE_BYTES = 128
+_MOST_HELD_BYTES = 256
 _AMPERES_SHARED_BYTES = 163 << 10
 _STAGES = (2, 3, 4, 6)
 _MOST_STAGES = 8
@@ -100,8 +101,11 @@ def _shapes(space: _Space) -> Iterator[Tile]:
         _up_to(_ROWS, space.most_rows), _up_to(_COLUMNS, max(work.n, _COLUMNS[0] * work.gates))
     ):
         if work.on_tensor_cores or (rows * columns <= 128 * 64 and columns.bit_count() == 1):
+            # Without wgmma, a step's A stays in registers from one part of the columns to the next.
+            holds_a = space.gpu.sm < 90 and columns.bit_count() > 1
             for depth, warps in itertools.product(depths, (4, 8) if rows >= 128 else (4,)):
-                yield Tile(rows, columns, depth, warps, 1)
+                if not holds_a or depth * work.itemsize <= _MOST_HELD_BYTES:
+                    yield Tile(rows, columns, depth, warps, 1)
 
 
 @functools.lru_cache(maxsize=256)
@@ -262,7 +266,8 @@ def _main_loops(gemm: Gemm, setting: Setting) -> Iterator[Candidate]:
 
 def any_size(gemm: Gemm, setting: Setting) -> Candidate:
     columns = _up_to((16, 32, 64), setting.hint(gemm.n_extent))[-1]
-    tile = Tile(
-        64 if setting.hint(count_of(gemm.m)) > 32 and not gemm.b.encoding else 32, columns, 32, 4, 2, gates=gemm.gates
-    )
+    rows = 64 if setting.hint(count_of(gemm.m)) > 32 and not gemm.b.encoding else 32
+    # With 64-bit addresses, operands that are held as float32 would spill from a deeper step.
+    is_narrow = gemm.b.encoding or (gemm.arithmetic.on_tensor_cores and gemm.arithmetic.itemsize < 4)
+    tile = Tile(rows, columns, 32 if is_narrow else gemm.arithmetic.least_k, 4, 2, gates=gemm.gates)
     return last_resort(gemm.kind, functools.partial(multistage_launches, gemm, tile, setting, None))

@@ -45,6 +45,9 @@ def _estimates(region: Region, arithmetic: Arithmetic, setting: Setting) -> Iter
         shared = (rows * (depth + step) + stages * step * (depth + width)) * itemsize
         if shared > gpu.shared_bytes_per_block or rows * (step + width) > 192 * 32 * warps:
             continue
+        # Without wgmma the keys and values pass through registers too, and so many of them spill.
+        if gpu.sm < 90 and rows >= 64 and step == 128 and width >= 64:
+            continue
         rate = gpu.tensor_operations * (1 if rows >= 64 else 0.4) if is_fast else 128
         rate /= 6 if arithmetic.splits else 1
         work = rows * keys * (2 * (depth + width) / rate + 0.1) + steps * rows * width / 64

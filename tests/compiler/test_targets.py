@@ -11,7 +11,7 @@ import stoker.tensorrt as trt
 from stoker.runtime.engine_file import EngineFile
 from stoker.targets.cuda.target import CudaTarget
 from tests.cases import write_case
-from tests.support.boards import BOARDS, check_kernels
+from tests.support.boards import BOARDS, check_kernels, ptx_kernels
 from tests.support.command import command
 from tests.support.emulated_gpu import emulate_gpu
 from tests.support.onnx_models import assert_matches, assert_same, floats, parse, reference
@@ -36,6 +36,11 @@ def test_a_boards_kernels_suit_its_oldest_driver(board, tmp_path):
 @pytest.mark.parametrize(("dtype", "precision"), [("float16", "fp16"), ("float32", "fp32")])
 def test_the_kernels_for_large_batches_and_for_any_size_do_not_spill(dtype, precision, tmp_path):
     assert check_kernels(dense_on_orin(dtype, precision), "jetson-orin", tmp_path) >= 2
+
+
+def test_only_the_kernel_for_any_size_may_take_every_register():
+    kernels = ptx_kernels(dense_on_orin("float16", "fp16"))
+    assert [b".maxnreg 255" in each.ptx for each in kernels if b"mma.sync" in each.ptx] == [False, False, True]
 
 
 def test_a_favourite_for_large_batches_that_spills_gives_way(monkeypatch):

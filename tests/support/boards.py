@@ -31,11 +31,15 @@ def old_assembler():
     return next((path for path in paths if path.exists()), None) or pytest.skip("nvidia-cuda-nvcc-cu11 is missing")
 
 
+def ptx_kernels(engine):
+    (target,) = (target for target in engine.file.directory.targets if target.device == "cuda")
+    return [kernel for kernel in decode_code(target.code).kernels if kernel.ptx]
+
+
 def check_kernels(engine, board, scratch):
     """Returns how many kernels there are."""
     sm, newest, shared_kib = BOARDS[board]
-    (target,) = (target for target in engine.file.directory.targets if target.device == "cuda")
-    kernels = [kernel for kernel in decode_code(target.code).kernels if kernel.ptx]
+    kernels = ptx_kernels(engine)
     for kernel in kernels:
         ptx = kernel.ptx.decode().rstrip("\0")
         assert float(re.search(r"\.version (\S+)", ptx)[1]) <= newest

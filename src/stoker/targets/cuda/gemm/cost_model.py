@@ -18,7 +18,7 @@ from stoker.targets.cuda.gpus import GpuModel
 from stoker.targets.cuda.setting import Setting
 
 _REGISTERS = 1 << 16
-_MOST_REGISTERS_PER_THREAD = 255
+MOST_REGISTERS_PER_THREAD = 255
 
 
 @dataclass(frozen=True)
@@ -137,7 +137,7 @@ def resident_blocks(work: Work, tile: Tile, gpu: GpuModel, held: int = 0) -> int
     by_memory = (gpu.shared_bytes_per_block + 1024) // (shared_bytes(work, buffered) + 1024)
     return (
         min(by_memory, _REGISTERS // (32 * tile.warps * tile.subtiles * held))
-        if held <= _MOST_REGISTERS_PER_THREAD + 8
+        if held <= MOST_REGISTERS_PER_THREAD + 8
         else 0
     )
 

@@ -11,6 +11,7 @@ from stoker.loops.buffers import Buffer
 from stoker.loops.kernels import Guard, Launch
 from stoker.loops.scalars import extent_of
 from stoker.targets.cuda.gemm import pdl, tma
+from stoker.targets.cuda.gemm.cost_model import MOST_REGISTERS_PER_THREAD
 from stoker.targets.cuda.gemm.operands import Expansion, Gemm, GemmOperand
 from stoker.targets.cuda.gemm.scheduler import (
     Results,
@@ -43,6 +44,8 @@ class Kernel:
     def __init__(self, gemm: Gemm, tile: Tile, setting: Setting, guard: Guard | None) -> None:
         self._gemm, self._tile, self._setting = gemm, tile, setting
         self._writer = setting.writer(gemm.kind, guard)
+        # Given no limit, ptxas may spill to fit one more block. No other tile can take the place of that for any size.
+        self._registers = MOST_REGISTERS_PER_THREAD if guard is None and 80 <= setting.gpu.sm < 90 else None
         gemm.arithmetic.declare(self._writer)
         self._blocks = sizes.product(tile_counts(gemm, tile)) * tile.split_k
         self._coords = TileCoordinates(gemm, tile, self._writer.body, "tl.program_id(0)")
@@ -85,6 +88,7 @@ class Kernel:
             stages=self._tile.stages,
             cluster=cluster,
             unsigned=self._gemm.arithmetic.unsigned,
+            registers=self._registers,
         )
 
     # Before the main loop

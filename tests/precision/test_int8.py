@@ -237,6 +237,17 @@ def test_a_cache_is_kept_unless_samples_speak_against_it(samples, tmp_path, capl
     assert "does not fit" not in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("gains", "named"),
+    [([1, 1, 255, 1], 2), ([255, 1], 0), ([1, 4, 0.5], None), ([0, 0, 1], None), ([0.001, 1, 1], None)],
+)
+def test_a_sample_far_larger_than_the_others_is_named(gains, named, caplog):
+    samples = [{"x": each["x"] * np.float32(gain)} for each, gain in zip(images(len(gains)), gains, strict=True)]
+    build_for_cpu(residual_network(), precision="int8", calibration=samples, optimization_level=0)
+    found = re.findall(r"In calibration sample (\d+) the input 'x' reaches", caplog.text)
+    assert found == ([] if named is None else [str(named)])
+
+
 def test_a_stray_file_among_the_samples_is_named(tmp_path):
     np.savez(tmp_path / "labels.npz", first=np.arange(5), second=np.arange(5))
     with pytest.raises(stoker.InputError, match=r"labels\.npz"):

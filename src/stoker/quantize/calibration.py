@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import logging
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -14,14 +15,17 @@ from stoker.ir.dtypes import FLOAT32, FLOATS, Array
 from stoker.quantize.layers import QuantizedLayer
 from stoker.quantize.nesting import tapped
 from stoker.quantize.samples import Samples, read_samples
-from stoker.quantize.statistics import PERCENTILE, Channels, Histogram
+from stoker.quantize.statistics import PERCENTILE, Channels, Histogram, SamplePeaks
 from stoker.runtime import Engine, InputError, RunError
 from stoker.runtime.context import Pause
 
 Builder: TypeAlias = Callable[[onnx_ir.Model], Engine]
 """Gives a float32 engine that runs on this machine."""
 
+_log = logging.getLogger("stoker")
 _LARGEST = float(np.finfo(FLOAT32).max)
+_OUT_OF_SCALE = 16
+"""A sample so many times as large as the others takes four of their eight bits."""
 
 
 @dataclass
@@ -74,6 +78,7 @@ def measure(
 
     with tapped(model, channels, note) as giving:
         engine = build(giving)
+        scales = {each.name: SamplePeaks() for each in engine.inputs if each.dtype in FLOATS and channels}
         for label, sample in read_samples(samples, engine.inputs):
             try:
                 arrays = {**sample, **engine.run(sample, observer=found.note_peaks)}
@@ -82,4 +87,18 @@ def measure(
             found.count += 1
             for name in filter(arrays.__contains__, channels):
                 note(name, arrays[name])
+            for name in scales.keys() & sample.keys():
+                scales[name].add(sample[name], label)
+    _warn_of_scales(scales)
     return found
+
+
+def _warn_of_scales(scales: Mapping[str, SamplePeaks]) -> None:
+    for name, peaks in scales.items():
+        if peaks.greatest > _OUT_OF_SCALE * peaks.usual:
+            _log.warning(
+                "In %s the input '%s' reaches %.3g, and in half of the samples or more it stays within %.3g. Ranges "
+                "that cover both can make the engine's answers wrong for the smaller ones. Check that sample's "
+                'preprocessing, or use precision="auto", which measures the error.',
+                *(peaks.label, name, peaks.greatest, peaks.usual),
+            )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 
 import numpy as np
 
@@ -68,6 +69,27 @@ class Histogram:
         coarse = np.bincount(levels, kept[used])[levels] / np.bincount(levels)[levels]
         exact, coarse = clipped[used] / clipped.sum(), np.maximum(coarse / kept.sum(), 1e-12)
         return float(np.sum(exact * np.log(exact / coarse)))
+
+
+class SamplePeaks:
+    """The largest magnitude of each sample, counted by powers of two, and which sample has the largest of all."""
+
+    def __init__(self) -> None:
+        self.greatest, self.label = 0.0, ""
+        self._exponents: Counter[int] = Counter()
+
+    def add(self, array: Array, label: str) -> None:
+        if peak := float(np.abs(array).max(initial=0, where=np.isfinite(array))):
+            self._exponents[math.ceil(math.log2(peak))] += 1
+            if peak > self.greatest:
+                self.greatest, self.label = peak, label
+
+    @property
+    def usual(self) -> float:
+        """A power of two that at least half of the samples stay within. Those that are all zeros do not count."""
+        exponents = sorted(self._exponents)
+        totals = np.cumsum([self._exponents[each] for each in exponents])
+        return 2.0 ** exponents[np.searchsorted(totals, totals[-1] / 2)] if exponents else 0.0
 
 
 class Channels:

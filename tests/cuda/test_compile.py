@@ -116,12 +116,13 @@ def test_float32_products_are_not_tf32_unless_they_say_so():
         (("", ""), ["*fp16"], 1, (False, False), "4 parameters, not 3"),
         ((".entry k(", ".entry k(.param .u64 m,"), ["tensordesc<fp16[8]>"], 1, (False, False), "0 tensor maps, not 1"),
         (("ret;", "add.s16x2 %r1, %r2, 7;"), ["*fp16"] * 2, 1, (False, False), "could not be unpacked"),
+        (("ret;", "pair.begin; mbarrier.inval [%r1]; pair.end;"), ["*fp16"] * 2, 2, (False, False), "not where it was"),
     ],
 )
 def test_an_edit_of_ptx_fails_if_its_pattern_is_gone(change, parameters, cluster, unsigned, words):
     text = ".entry k(.param .u64 a, .param .u64 b, .param .u64 c, .param .u64 d)\n.reqntid 32\n{\nret;\n}\n"
     with pytest.raises(ptx.PtxError, match=words):
-        ptx.edited(text.replace(*change), parameters, cluster, unsigned)
+        ptx.edited(text.replace(*change), parameters, 1, cluster, unsigned)
 
 
 @pytest.mark.parametrize(
@@ -130,7 +131,7 @@ def test_an_edit_of_ptx_fails_if_its_pattern_is_gone(change, parameters, cluster
 def test_only_matrix_descriptors_are_added_by_words(constant, low, high):
     other = f"add.s64 %rd3, %rd1, {constant};"
     body = f"cvt.u64.u32 %rd1, %r1;\nadd.s64 %rd2, %rd1, {constant};\n{other}\nwgmma.mma_async {{%r2}}, %rd2, %rd4;"
-    text = ptx.edited(f".entry k(.param .u64 a, .param .u64 b)\n{{\n{body}\n}}\n", [], 1, (False, False))
+    text = ptx.edited(f".entry k(.param .u64 a, .param .u64 b)\n{{\n{body}\n}}\n", [], 4, 1, (False, False))
     assert f"add.u32 low, low, {low}; mov.b64 %rd2, {{low, {high}}};" in text and other in text
 
 

@@ -18,6 +18,7 @@ from stoker.targets.cuda.device import hopper
 _PATIENCE_SECONDS = 20
 _changed = threading.Condition()
 _moved_rows = contextvars.ContextVar("rows of A", default=None)
+block_of_pair = contextvars.ContextVar("a block that runs beside another", default=None)
 
 
 def _plain(value):
@@ -60,10 +61,42 @@ class _Shared:
 
     def count(self, change):
         self.awaited_bytes += change
-        assert self.awaited_bytes >= 0, "more bytes came than were expected"
+        is_early = block_of_pair.get() and not self.arrived
+        assert self.awaited_bytes >= 0 or is_early, "more bytes came than were expected"
         if not self.awaited_bytes and self.arrived == self.arrivals:
             self.phase, self.arrived = self.phase + 1, 0
             _changed.notify_all()
+
+
+class _Block:
+    """One of a cluster of two. Both lay out their shared memory alike."""
+
+    def __init__(self, number):
+        self.number, self.arrays, self.jobs, self.other = number, [], [], None
+        self.running = 0
+
+    def twin(self, item):
+        assert self.other.running, "the other block has ended"
+        return self.other.arrays[self.arrays.index(item.whole)].index(item.number)
+
+
+def _allocate(*arguments):
+    made = _Shared(*arguments)
+    if block := block_of_pair.get():
+        block.arrays.append(made)
+    return made
+
+
+def _release_in_pair(barrier, condition=True):
+    if _plain(condition):
+        for each in (barrier, block_of_pair.get().twin(barrier)):
+            _expect(each, 0)
+
+
+def _tma_multicast(descriptor, corner, barrier, memory, condition):
+    if _plain(condition):
+        _tma_load(descriptor, corner, barrier, memory)
+        _tma_load(descriptor, corner, *map(block_of_pair.get().twin, (barrier, memory)))
 
 
 def _init(barrier, arrivals):
@@ -122,18 +155,39 @@ def _multiply(left, right, total, use_acc, is_async):
 
 
 def _stages_for(descriptor, count):
-    return _Shared(descriptor.dtype, [count, *descriptor.declared[-2:]])
+    return _allocate(descriptor.dtype, [count, *descriptor.declared[-2:]])
 
 
 def _specialize(jobs, warps, registers):
+    jobs = [(contextvars.copy_context(), *job) for job in jobs]
+    if block := block_of_pair.get():
+        block.jobs, block.running = jobs, len(jobs)
+    else:
+        _run_side_by_side(jobs)
+
+
+def _run_side_by_side(jobs):
     def run(function, arguments):
         with _changed:
             function(*arguments)
+            if block := block_of_pair.get():
+                block.running -= 1
 
     with ThreadPoolExecutor(len(jobs)) as pool:
-        running = [pool.submit(contextvars.copy_context().run, run, *job) for job in jobs]
+        running = [pool.submit(context.run, run, *job) for context, *job in jobs]
     for job in reversed(running):
         job.result()
+
+
+def run_pair(kernel, first):
+    """Runs that block and the next, whose warpgroups start when both have set up their barriers."""
+    one, other = _Block(first), _Block(first + 1)
+    one.other, other.other = other, one
+    for block in (one, other):
+        token = block_of_pair.set(block)
+        kernel()
+        block_of_pair.reset(token)
+    _run_side_by_side(one.jobs + other.jobs)
 
 
 def _nothing(*arguments, **keywords):
@@ -147,6 +201,7 @@ def install():
         hopper.sync_warpgroup
     ) = _nothing
     hopper.warp_layout = _nothing
+    hopper.release_in_pair, hopper.tma_multicast = _release_in_pair, _tma_multicast
     hopper.move_a, hopper._computed_here = _move_a, lambda x: x
     hopper.as_operand = lambda sums, dtype: sums.to(dtype)
     hopper.in_layout, hopper.computed_here = lambda x, layout: x, lambda x: x
@@ -157,7 +212,7 @@ def install():
         zeros_like=tl.zeros_like,
         constexpr=tl.constexpr,
         static_range=lambda count: range(_plain(count)),
-        allocate_shared_memory=_Shared,
+        allocate_shared_memory=_allocate,
         arange=lambda start, end, layout: tl.arange(start, end),
         expand_dims=lambda x, axis: tl.expand_dims(x, _plain(axis)),
         zeros=lambda shape, dtype, layout: tl.zeros(shape, dtype),

@@ -68,6 +68,10 @@ def interpret(kernel, arguments, grid, allowed=None):
         _allowed.set(None if allowed is None else np.array(sorted(allowed), np.uint64).T)
         _unsigned.set(kernel.unsigned)
         interpreter_builder.set_grid_dim(*grid)
+        if "tma_multicast" in kernel.source:
+            for first in range(0, grid[0], 2):
+                gluon.run_pair(functools.partial(entry, *values), first)
+            return
         # Backwards, so that a kernel cannot rely on the order of its blocks without our noticing.
         # A cluster's blocks wait for each other once. Running all twice gives the same result.
         for index in list(np.ndindex(grid))[::-1] * min(kernel.cluster, 2):
@@ -124,6 +128,11 @@ def _call(self, *arguments, **keywords):
 
 
 # Operations
+
+
+def _program_id(self, axis, plain=InterpreterBuilder.create_get_program_id):
+    block = gluon.block_of_pair.get()
+    return _scalar(block.number, tl.int32).handle if block else plain(self, axis)
 
 
 def _extern(self, library, path, symbol, arguments, type_, is_pure):
@@ -288,6 +297,7 @@ def _install():
             setattr(tl.tensor, method, _short_cut(compute, getattr(tl.tensor, method), is_reflected=is_reflected))
     tl.range = _range
     tl.tensor.__index__ = lambda self: int(self.handle.data.item())
+    InterpreterBuilder.create_get_program_id = _program_id
     InterpreterBuilder.create_extern_elementwise = _extern
     InterpreterBuilder.create_inline_asm = _assembly
     InterpreterBuilder.cast_impl = _cast

@@ -54,6 +54,28 @@ def test_persistent_consumers_take_tile_after_tile(tactic, adds):
     Problem(function, (300, 144), (300, 88), multiprocessors=2).check(tactic)
 
 
+@pytest.mark.compiles
+@pytest.mark.parametrize("rows", [256, 300, 384], ids=["whole", "a tail", "a tile beyond the end"])
+@pytest.mark.parametrize("tactic", ["^gemm 128x96x.* ping-pong .*multicast", "cooperative 2 .*multicast"])
+def test_a_pair_of_blocks_shares_its_weights(tactic, rows):
+    problem = Problem(
+        lambda x, y, z: dense(208, 184)(x) * z + y, (rows, 208), (rows, 184), (rows, 1), multiprocessors=2
+    )
+    problem.check(tactic)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_multicast_at_any_number_of_rows_and_in_a_batch(precision):
+    m, options = Symbol("m", 0, 1 << 20), {"precision": precision, "multiprocessors": 4}
+    Problem(dense(64, 96), (m, 64), hints={m: 600}, **options).check("multicast", at=[{m: 1}, {m: 0}, {m: 131}])
+    Problem(lambda x: functions.matmul(x, weights(3, 64, 40)), (3, 190, 64), **options).check("multicast")
+
+
+@pytest.mark.parametrize("tactic", ["128x128x.* persistent direct", "128x128x.* multicast direct"])
+def test_wide_results_leave_shared_memory_to_the_stages(tactic):
+    Problem(lambda x, y: dense(208, 120)(x) + y, (300, 208), (300, 120), multiprocessors=2).check(tactic)
+
+
 def test_a_split_sum_without_clusters():
     Problem(dense(200, 24), (3, 200), sm=80).check("split-K 4 by a second kernel")
 

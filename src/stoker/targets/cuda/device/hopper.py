@@ -113,6 +113,28 @@ def release(barrier, condition=True):
 
 
 @gluon.jit
+def _mark(instruction: gl.constexpr):
+    """For `toolchain.ptx`, which rewrites what stands between two marks."""
+    gl.inline_asm_elementwise(instruction, "=r", [], gl.int32, False, 1)
+
+
+@gluon.jit
+def release_in_pair(barrier, condition=True):
+    """Arrives at this barrier in both blocks of a cluster."""
+    _mark("pair.begin; // $0")
+    mbarrier.arrive(barrier, pred=condition)
+    _mark("pair.end; // $0")
+
+
+@gluon.jit
+def tma_multicast(descriptor, corner, barrier, memory, condition):
+    """Fills this memory, and counts the bytes at this barrier, in both blocks of a cluster."""
+    _mark("pair.begin; // $0")
+    tma_load(descriptor, corner, barrier, memory, condition)
+    _mark("pair.end; // $0")
+
+
+@gluon.jit
 def zero_accumulator(rows: gl.constexpr, columns: gl.constexpr, dtype: gl.constexpr, layout: gl.constexpr):
     return gl.zeros((rows, columns), dtype, layout)
 

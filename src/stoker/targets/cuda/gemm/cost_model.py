@@ -87,7 +87,9 @@ def work_of(gemm: Gemm, setting: Setting) -> Work:
 
 
 def tile_count(work: Work, tile: Tile) -> int:
-    rows = _box_count(work.row_shape, tile.box) if tile.box else -(-work.m // tile.m)
+    rows = (
+        _box_count(work.row_shape, tile.box) if tile.box else -(-work.m // (tile.m * tile.multicast)) * tile.multicast
+    )
     return work.batch * rows * -(-work.n // tile.n)
 
 
@@ -106,7 +108,7 @@ def shared_bytes(work: Work, tile: Tile) -> int:
     left = tile.m * (tile.stages if not work.a_steps else 1)
     stages = (left + tile.n * tile.stages * min(work.passes, 2)) * tile.k * itemsize
     expansion = (tile.m + tile.k * tile.stages // 9) * work.expanded_terms * itemsize
-    result = tile.m * tile.n * work.result_itemsize * (tile.split_k == 1) // work.gates
+    result = tile.m * tile.n * work.result_itemsize * (tile.split_k == 1 and not tile.direct) // work.gates
     return (stages + result * tile.ping_pong if tile.consumers else max(stages + expansion, result * tile.tma)) + 1024
 
 
@@ -252,7 +254,8 @@ def seconds(work: Work, tile: Tile, gpu: GpuModel, costs: Costs | None = None, h
     busy = blocks * (steps * step + finish + costs.dispatch)
     if tile.persistent_blocks:
         busy = blocks * (steps * _together(step + issue, refill) + (0 if tile.ping_pong > 1 else finish))
-    crowded = count * (steps * loaded + area * 8 * (tile.split_k > 1)) * costs.shared_byte / gpu.multiprocessors
+    fetched = loaded * (1 - (1 - 1 / tile.multicast) * (lines - tile.m) / lines)
+    crowded = count * (steps * fetched + area * 8 * (tile.split_k > 1)) * costs.shared_byte / gpu.multiprocessors
     memory = costs.memory * work.memory_bytes / gpu.bytes_per_second * gpu.hertz
     cycles = _together(busy, rounds * alone, crowded, memory) + (costs.consumer_start if tile.persistent_blocks else 0)
     return gpu.seconds_to_move(0) + cycles / gpu.hertz

@@ -74,7 +74,9 @@ def row_groups(gemm: Gemm, tile: Tile) -> list[tuple[Sequence[Symbol], int]]:
 
 
 def tile_counts(gemm: Gemm, tile: Tile) -> list[Size]:
-    rows = (sizes.ceil_div(count_of(axes), extent) for axes, extent in row_groups(gemm, tile))
+    """A cluster that multicasts is always whole, so its last tile may lie beyond M."""
+    cluster = tile.multicast
+    rows = (sizes.ceil_div(count_of(axes), extent * cluster) * cluster for axes, extent in row_groups(gemm, tile))
     return [count_of(gemm.batch), *rows, sizes.ceil_div(gemm.n_extent, tile.n)]
 
 
@@ -125,7 +127,12 @@ class TileCoordinates:
         if tile.split_k == 1 and sizes.at_most(2 * gemm.n_extent, gemm.a.k_extent) and gemm.is_pointwise:
             # The end of a wide input was written last, so that is what the cache still holds.
             number = f"({scope.size(sizes.product(counts) - 1)} - {number})"
-        batch, *rows, column, self.split = blocks.program_index(scope, counts, number)
+        if tile.multicast > 1:
+            clusters = [counts[0], counts[1] // tile.multicast, counts[2], tile.multicast]
+            batch, row, column, rank = blocks.program_index(scope, clusters, number)
+            rows, self.split = [f"({row} * {tile.multicast} + {rank})"], "0"
+        else:
+            batch, *rows, column, self.split = blocks.program_index(scope, counts, number)
         self.scope = blocks.flattened(scope, gemm.batch, batch, 1)[0]
         self.scope.approximable = approximable_parts(gemm.stores, [gemm.a.element])
         self._batch = {axis: self.scope.size(axis.size) for axis in gemm.batch if tile.tma and extent_of(axis) != 1}
@@ -165,7 +172,8 @@ class TileCoordinates:
         for place, (corner, (axes, extent)) in enumerate(zip(self.corner, groups, strict=True)):
             inner = math.prod(step for _, step in groups[place + 1 :])
             offset = f"({within}) // {inner} % {extent}" if len(groups) > 1 else within
-            scope, axis = blocks.flattened(scope, axes, scope.block.value(f"{corner} + {offset}"), extent)
+            positions = scope.block.value(f"{corner} + {offset}")
+            scope, axis = blocks.flattened(scope, axes, positions, extent * self.tile.multicast)
             found.append(axis)
         return scope, frozenset(found)
 

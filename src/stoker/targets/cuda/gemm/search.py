@@ -34,7 +34,7 @@ _LINE_BYTES = 128
 _MOST_HELD_BYTES = 256
 _AMPERES_SHARED_BYTES = 163 << 10
 _STAGES = (2, 3, 4, 6)
-_MOST_STAGES = 8
+_MOST_STAGES, _ENOUGH_STAGES = 8, 4
 _WORTH_TUNING = 1 << 21
 _MOST_OFFERED = 32
 _MOST_DECODING_ROWS = 32
@@ -190,13 +190,28 @@ def _specialized(shape: Tile, blocks: int, steps: int, space: _Space) -> Iterato
         budget = consumer_registers(shape._replace(consumers=consumers))
         if (space.work.passes > 1 or space.work.shortcut_k) and cost_model.registers(space.work, shape) > budget:
             continue
-        options = (
-            shape._replace(stages=stages, consumers=consumers, persistent_blocks=persistent_blocks)
-            for stages in range(most, 1, -1)
-        )
-        # The deepest ring, and the deepest that leaves room for the next kernel to start.
-        for resident in (1,) if persistent_blocks else (1, 2):
-            yield from itertools.islice((tile for tile in options if space.fits(tile, resident)), 1)
+        tile = shape._replace(stages=most, consumers=consumers, persistent_blocks=persistent_blocks)
+        if persistent_blocks:
+            yield from _persistent(tile, space)
+        else:
+            # The deepest ring, and a shallower one that leaves room for the next kernel to start.
+            for deepest in _deepest_ring(tile, space):
+                yield from (deepest, *_deepest_ring(deepest._replace(stages=deepest.stages - 1), space, 2))
+
+
+def _deepest_ring(tile: Tile, space: _Space, resident: int = 1) -> list[Tile]:
+    rings = (tile._replace(stages=stages) for stages in range(tile.stages, 1, -1))
+    return list(itertools.islice((ring for ring in rings if space.fits(ring, resident)), 1))
+
+
+def _persistent(shape: Tile, space: _Space) -> Iterator[Tile]:
+    tiles = _deepest_ring(shape, space)
+    # Four threads' results of 32 bits fill a sector of the cache, and the other consumer hides their latency.
+    if space.work.result_itemsize >= 4 and shape.ping_pong > 1 and all(x.stages < _ENOUGH_STAGES for x in tiles):
+        tiles += _deepest_ring(shape._replace(direct=True), space)
+    yield from tiles
+    if shape.persistent_blocks % 2 == 0 and not shape.box and space.work.m > shape.m:
+        yield from (tile._replace(multicast=2) for tile in tiles)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -212,10 +227,8 @@ def _ranked(space: _Space) -> list[tuple[float, Tile]]:
     families: dict[object, tuple[float, Tile]] = {}
     kinds: Counter[object] = Counter()
     for cost, tile in timed:
-        kind = tile.tma, bool(tile.consumers), tile.split_k > 1
-        if (
-            family := (tile.m, tile.n, tile.split_k, tile.tma, tile.ping_pong * tile.warps * bool(tile.consumers))
-        ) not in families:
+        kind = tile.tma, bool(tile.consumers), tile.split_k > 1, tile.multicast, tile.direct
+        if (family := (*kind, tile.m, tile.n, tile.split_k, tile.ping_pong * tile.warps * kind[1])) not in families:
             # An estimate errs alike for a whole kind of kernel, so each further one of a kind is set back.
             families[family] = cost * _LIKENESS ** kinds[kind], tile
             kinds[kind] += 1

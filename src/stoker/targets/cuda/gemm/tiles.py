@@ -18,7 +18,9 @@ class Tile(NamedTuple):
 
     With `tma`, a `box` gives the tile's extent along each of M's axes. With `consumers`, so many groups of `warps` only
     multiply, and a producer only loads. They take tiles in ping-pong, or each one of a tile's `subtiles` along M. With
-    `persistent_blocks`, that many blocks stay resident and take tile after tile.
+    `persistent_blocks`, that many blocks stay resident and take tile after tile. With `multicast`, so many blocks form
+    a cluster along M, and each step of B is fetched once for them all. A `direct` epilogue loads and stores
+    from registers, which leaves shared memory to the stages.
     """
 
     m: int
@@ -34,6 +36,8 @@ class Tile(NamedTuple):
     subtiles: int = 1
     persistent_blocks: int = 0
     gates: int = 1
+    multicast: int = 1
+    direct: bool = False
 
     @property
     def columns(self) -> int:
@@ -66,6 +70,8 @@ class Tile(NamedTuple):
                 " ping-pong" * (self.ping_pong > 1),
                 f" cooperative {self.subtiles}" * (self.subtiles > 1),
                 " persistent" * bool(self.persistent_blocks),
+                " multicast" * (self.multicast > 1),
+                " direct" * self.direct,
                 f" split-K {self.split_k} {self.split.value}" * (self.split_k > 1),
             ]
         )

@@ -5,6 +5,9 @@ tile, and with the weights even into the time of the kernel before. Two consumer
 ping-pong, so that one's epilogue hides behind the other's main loop. Or they are cooperative: each takes a subtile of
 every tile's rows, and they share its B.
 
+With multicast, the two blocks of a cluster have the same columns. Their producers fetch B by turns, each for both, so a
+stage is free only when the consumers of both have released it.
+
 In 3xTF32 a stage holds both parts of B, and a consumer splits A in its registers.
 """
 
@@ -67,7 +70,7 @@ class _Kernel:
         self._tiles = sizes.product(tile_counts(gemm, tile)) * tile.split_k
         self._blocks = sizes.minimum(self._tiles, tile.persistent_blocks) if tile.persistent_blocks else self._tiles
         boxed, parameters = bool(tile.box), self._writer.parameters
-        self._result = tma.result_tensor(gemm, boxed=boxed) if tile.split_k == 1 else None
+        self._result = tma.result_tensor(gemm, boxed=boxed) if tile.split_k == 1 and not tile.direct else None
         self._residual = tma.residual(gemm, boxed=boxed) if self._result else None
         halves = (False, True) if gemm.arithmetic.splits else (False,)
         self._loops: list[_MainLoop] = []
@@ -82,6 +85,7 @@ class _Kernel:
             self._loops.append(_MainLoop(each, left, rights, self._steps))
             self._steps += setting.hint(step_count(each, tile))
         gemm.arithmetic.declare(self._writer)
+        self._release = "release_in_pair" if tile.multicast > 1 else "release"
         is_crowded = gemm.arithmetic.splits or gemm.shortcut
         self._has_room = pdl.has_room(tile) and not (is_crowded and tile.columns > _FEW_COLUMNS)
 
@@ -97,9 +101,12 @@ class _Kernel:
         if self._residual and self._residual[0].dtype != self._gemm.stores[0].value.dtype:
             sources = (self._descriptor(self._residual[1], part) for part in self._parts)
             residuals = f"({''.join(f'stages_for({source}, {tile.consumers}), ' for source in sources)})"
-        line(f"ring = (left, rights, barriers({tile.stages}), barriers({tile.stages}, {tile.subtiles}))")
+        readers = tile.subtiles * tile.multicast
+        line(f"ring = (left, rights, barriers({tile.stages}), barriers({tile.stages}, {readers}))")
         line(f"consumers = (outputs, {residuals}, barriers({tile.consumers}), barriers({tile.consumers}))")
         line("fence_barriers()")
+        if tile.multicast > 1:
+            line("cluster_arrive()")
         self._write_producer(writer.function("producer", ["ring"]))
         for consumer in range(tile.consumers):
             self._write_consumer(writer.function(f"consumer{consumer}", ["ring", "consumers"]), consumer)
@@ -112,7 +119,7 @@ class _Kernel:
         return writer.launch(
             (self._blocks,),
             warps=tile.warps,
-            cluster=tile.split_k,
+            cluster=tile.split_k * tile.multicast,
             unsigned=self._gemm.arithmetic.unsigned,
             gluon=True,
             # A small block leaves half of the registers to the next kernel.
@@ -127,11 +134,13 @@ class _Kernel:
         tile = self._tile
         if not tile.persistent_blocks:
             return TileCoordinates(self._gemm, tile, scope, "tl.program_id(0)"), "0"
-        count = (
-            f"({scope.size(self._tiles + tile.persistent_blocks - 1)} - tl.program_id(0)) // {tile.persistent_blocks}"
-        )
-        loop = scope.nested(f"for turn in range({first}, {count}, {step}):")
+        loop = scope.nested(f"for turn in range({first}, {self._turns(scope)}, {step}):")
         return TileCoordinates(self._gemm, tile, loop, f"(tl.program_id(0) + turn * {tile.persistent_blocks})"), "turn"
+
+    def _turns(self, scope: Scope) -> str:
+        """How many tiles a persistent block takes."""
+        blocks = self._tile.persistent_blocks
+        return f"({scope.size(self._tiles + blocks - 1)} - tl.program_id(0)) // {blocks}"
 
     def _write_producer(self, scope: Scope) -> None:
         gemm, tile, leading = self._gemm, self._tile, self._loops[0]
@@ -141,10 +150,15 @@ class _Kernel:
         def copy_right(main: _MainLoop, coords: TileCoordinates, loop: Scope, slot: str, condition: str) -> None:
             first = coords.first_k(loop, "step")
             loop.block.line(f"expect(full.index({slot}), {count}, {condition})")
+            copy = "tma_load"
+            if tile.multicast > 1:
+                copy, condition = "tma_multicast", f"({condition}) & ((step + tl.program_id(0)) % 2 == 0)"
             for number, (part, source) in enumerate(main.rights):
                 target = f"full.index({slot}), rights[{number}].index({slot})"
-                loop.block.line(f"tma_load({source}, {coords.b_corner(part, first)}, {target}, {condition})")
+                loop.block.line(f"{copy}({source}, {coords.b_corner(part, first)}, {target}, {condition})")
 
+        if tile.multicast > 1:
+            scope.block.line("cluster_wait()")  # Until the other block has set up its barriers.
         ahead = min(self._setting.hint(step_count(leading.gemm, tile)), tile.stages) if leading.gemm.b.is_packed else 0
         start = TileCoordinates(gemm, tile, scope, "tl.program_id(0)").of(leading.gemm)
         copy_right(leading, start, start.scope.nested(f"for step in range({ahead}):"), "step", "True")
@@ -164,6 +178,11 @@ class _Kernel:
                 loop.block.line(f"tma_load({main.left}, {corner}, {target})")
         if tile.split_k > 1:
             scope.block.line("cluster_arrive()")
+        if tile.multicast > 1:
+            # A block may not end while the other can still arrive at its barriers.
+            loop = scope.nested(f"for step in range({tile.stages}):")
+            position = loop.block.value(f"{self._turns(scope)} * {self._steps} + step")
+            loop.block.line(f"wait(empty.index({position} % {tile.stages}), {position} // {tile.stages} + 1)")
 
     def _first_position(self, main: _MainLoop, turn: str) -> str:
         """How many stages have gone through the ring before."""
@@ -241,12 +260,12 @@ class _Kernel:
             started.append(loop.block.variable(f"wgmma({total}, {operands}, {seen}, step > 0)"))
         # The stage before is free once no more than this step's products are under way.
         loop.block.line(f"{listed}= await_wgmma(({', '.join(started)},), {len(totals)})")
-        loop.block.line(f"release(empty.index(({position} + {tile.stages - 1}) % {tile.stages}), step > 0)")
+        loop.block.line(f"{self._release}(empty.index(({position} + {tile.stages - 1}) % {tile.stages}), step > 0)")
         self._pass_turn(main, scope, consumer)
         finished = [f"sum_{total}" for total in totals]
         scope.block.line(f"{', '.join(finished)}, = await_wgmma(({listed}), 0)")
         if tile.persistent_blocks or main is not self._loops[-1]:
-            scope.block.line(f"release(empty.index(({start} + {coords.steps} - 1) % {tile.stages}))")
+            scope.block.line(f"{self._release}(empty.index(({start} + {coords.steps} - 1) % {tile.stages}))")
         return dict(zip(b_parts(tile), finished, strict=True))
 
     def _sum_in_3xtf32(self, coords: TileCoordinates, start: str, subtile: int, totals: list[str]) -> None:
@@ -279,7 +298,7 @@ class _Kernel:
         if is_alone:
             following = split(loop, f"tl.minimum(step + 1, {coords.steps} - 1)")
         sums = loop.block.variable(f"await_wgmma(({', '.join(started)},), 0)")
-        loop.block.line(f"release(empty.index({slot}))")
+        loop.block.line(f"{self._release}(empty.index({slot}))")
         if is_alone:
             loop.block.line(f"{parts} = pinned({following})")
         for number, total in enumerate(totals):

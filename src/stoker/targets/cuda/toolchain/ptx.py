@@ -18,7 +18,7 @@ class PtxError(Exception):
         super().__init__(f"this Triton's PTX is not as Stoker expects: {what}. Please report this.")
 
 
-def edited(ptx: str, parameters: Sequence[str], cluster: int, unsigned: Sequence[bool]) -> str:
+def edited(ptx: str, parameters: Sequence[str], warps: int, cluster: int, unsigned: Sequence[bool]) -> str:
     """`parameters` are the types in the kernel's signature."""
     ptx = without_comments(ptx)
     descriptors = [type_ for type_ in parameters if type_.startswith("tensordesc")]
@@ -39,6 +39,8 @@ def edited(ptx: str, parameters: Sequence[str], cluster: int, unsigned: Sequence
         ptx = _with_descriptors_by_words(ptx)
     if "a_shift" in ptx:
         ptx = _with_moving_a(ptx)
+    if "pair.begin" in ptx:
+        ptx = _with_pairs(ptx, warps)
     return _without_packed_additions(ptx)
 
 
@@ -48,17 +50,21 @@ def _replaced(ptx: str, old: str, new: str, count: int = -1) -> str:
     return ptx.replace(old, new, count)
 
 
+def _starting_with(ptx: str, line: str) -> str:
+    before, entry, rest = ptx.partition(".entry")
+    head, brace, body = rest.partition("\n{\n")
+    if not brace:
+        raise PtxError("the kernel's body was not found")
+    return f"{before}{entry}{head}{brace}{line}\n{body}"
+
+
 def _with_prefetched_tensor_maps(ptx: str, names: Sequence[str], count: int) -> str:
     if len(names) != count:
         raise PtxError(f"the kernel takes {len(names)} tensor maps, not {count}")
-    before, entry, rest = ptx.partition(".entry")
     for name in names:
         fetch = f"{{ .reg .b64 map; mov.b64 map, {name}; cvta.param.u64 map, map; prefetch.tensormap [map]; }}"
-        head, brace, body = rest.partition("\n{\n")
-        if not brace:
-            raise PtxError("the kernel's body was not found")
-        rest = f"{head}{brace}{fetch}\n{body}"
-    return before + entry + rest
+        ptx = _starting_with(ptx, fetch)
+    return ptx
 
 
 def _with_descriptors_by_words(ptx: str) -> str:
@@ -89,8 +95,29 @@ def _with_moving_a(ptx: str) -> str:
     ptx, count = re.subn(r"(wgmma\.mma_async\S*\s+\{[^}]*\}),\s*(%rd\d+),([^;]*;)", moved, ptx)
     if count != ptx.count("wgmma.mma_async"):
         raise PtxError("a wgmma does not take A by a descriptor")
-    before, entry, rest = ptx.partition(".entry")
-    return before + entry + _replaced(rest, "\n{\n", "\n{\n.reg .b64 a_shift;\n", 1)
+    return _starting_with(ptx, ".reg .b64 a_shift;")
+
+
+def _with_pairs(ptx: str, warps: int) -> str:
+    """Has the copies and arrivals that `hopper` marks reach both blocks of a cluster of two.
+
+    The cluster's barrier counts all threads, though some never get a job. So all but the first `warps` arrive at once.
+    """
+    arrival = f"{{ .reg .pred p; .reg .b32 x; mov.u32 x, %tid.x; setp.ge.u32 p, x, {32 * warps}; "
+    ptx = _starting_with(ptx, arrival + "@p barrier.cluster.arrive; }")
+    remote = (
+        r"\g<0> { .reg .b32 other; mov.u32 other, %cluster_ctarank; xor.b32 other, other, 1; "
+        r"mapa.shared::cluster.u32 other, \2, other; \1 mbarrier.arrive.shared::cluster.b64 _, [other]; }"
+    )
+
+    def in_both(marked: re.Match[str]) -> str:
+        text, copies = re.subn(r"(complete_tx::bytes)( [^;]*);", r"\1.multicast::cluster\2, 3;", marked[1])
+        text, arrivals = re.subn(r"(@%p\d+) mbarrier\.arrive\.shared\S* _, \[(%r\d+)\];", remote, text)
+        if not 0 < copies + arrivals == marked[1].count("mbarrier") or "$L" in text:
+            raise PtxError("a multicast or its barrier is not where it was marked")
+        return text
+
+    return re.sub(r"pair\.begin;(.*?)pair\.end;", in_both, ptx, flags=re.DOTALL)
 
 
 def _without_packed_additions(ptx: str) -> str:

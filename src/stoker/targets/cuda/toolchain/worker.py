@@ -91,7 +91,7 @@ def _triton_ptx(request: dict[str, Any], backend: Any, options: Any, metadata: d
             code = stages[stage](code, metadata) if stage in stages else code
     if metadata["global_scratch_size"]:
         raise ValueError("the kernel asks for Triton's global scratch memory, which engines do not provide")
-    return edited(code, types, request["cluster"], request["unsigned"])
+    return edited(code, types, options.num_warps, request["cluster"], request["unsigned"])
 
 
 def _with_layout(type_: str) -> str:

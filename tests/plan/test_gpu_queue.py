@@ -108,21 +108,23 @@ def test_a_graph_has_pdl_edges_into_the_kernels_that_ask(version, has_pdl):
     assert bool(graph.pdl_edges) == has_pdl
 
 
-def test_tensor_maps_are_encoded_innermost_first():
+@pytest.mark.parametrize(("is_for_blackwell", "rows", "bit_85"), [(False, 5, 1), (True, 1024, 0), (True, 1025, 1)])
+def test_tensor_maps_are_encoded_innermost_first(is_for_blackwell, rows, bit_85):
     model = traced(lambda x: x + 1, x=("float16", "n", 64))
     build = plain_build(model, "cuda")
     (layer,), (x,) = build.program.steps, build.program.inputs
     (choice,) = layer.choices
-    described = TensorMap(x, 8, (x.shape[0], 56), (64, 1), (16, 32), 64)
+    described = TensorMap(x, 8, (x.shape[0], 56), (64, 1), (16, 32), 64, False, is_for_blackwell)
     launch = dataclasses.replace(choice.launches[0], arguments=(7, described))
     steps = (dataclasses.replace(layer, choices=(dataclasses.replace(choice, launches=(launch,)),)),)
     build = dataclasses.replace(build, program=dataclasses.replace(build.program, steps=steps))
     seen = []
-    fake = FakeCuda(lambda launch: seen.append((launch.parameter(0), fake.tensor_maps[launch.parameter(1)])))
+    fake = FakeCuda(lambda launch: seen.append((launch.parameter(0), *launch.parameter_words(1, 2))))
     context = load(write_engine(model, [build], {}), Settings(driver=fake.driver), warm_up=False).create_context()
-    context.set_shape("x", (5, 64))
+    context.set_shape("x", (rows, 64))
     context.set_address("x", 4096)
-    context.set_address("y0", 8192)
+    context.set_address("y0", 1 << 20)
     context.enqueue()
-    ((first, found),) = seen
-    assert (first, dataclasses.astuple(found)) == (7, (1, 4096 + 16, [56, 5], [128], [32, 16], 2))
+    ((first, handle, flags),) = seen
+    assert (first, dataclasses.astuple(fake.tensor_maps[handle])) == (7, (1, 4096 + 16, [56, rows], [128], [32, 16], 2))
+    assert ~flags == (1 - bit_85) << 21

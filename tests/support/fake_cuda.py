@@ -42,6 +42,9 @@ class Launch:
     def parameter(self, position, kind=ctypes.c_int64):
         return kind.from_address(self.pointers[position]).value
 
+    def parameter_words(self, position, count):
+        return _read(self.pointers[position], count)
+
 
 @dataclass
 class TensorMap:
@@ -441,3 +444,4 @@ class FakeCuda:
             element, address, _read(extents, rank), _read(strides, rank - 1), _read(box, rank, ctypes.c_uint32), swizzle
         )
         _write(where, handle)
+        _write(where + 8, -1)

@@ -11,6 +11,7 @@ from typing import Protocol, TypeAlias
 
 import numpy as np
 
+from stoker.ir import sizes
 from stoker.ir.dtypes import Array, DType
 from stoker.ir.sizes import Shape, Size, Symbol
 from stoker.loops.buffers import Buffer
@@ -53,6 +54,7 @@ class TensorMap:
     box: tuple[int, ...]
     swizzle_bytes: int
     rounds_to_tf32: bool = False
+    is_for_blackwell: bool = False
 
     @property
     def element_code(self) -> int:
@@ -62,6 +64,16 @@ class TensorMap:
     @property
     def swizzle_code(self) -> int:
         return (0, 32, 64, 128).index(self.swizzle_bytes)
+
+    @property
+    def cleared_bits(self) -> Size:
+        """Of the descriptor's second word. On Blackwell the driver may set bit 85 for a tensor under 128 KB, which
+        then faults now and then. This is the workaround in the release notes of NVIDIA's driver 595.
+        """
+        if not self.is_for_blackwell:
+            return 0
+        last = sizes.dot([extent - 1 for extent in self.shape], self.strides)
+        return sizes.less(last * self.buffer.dtype.itemsize, 128 << 10) * (1 << 21)
 
 
 Argument: TypeAlias = Buffer | Size | Fault | Status | TensorMap

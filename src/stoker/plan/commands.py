@@ -22,7 +22,7 @@ PLAN_RUN = "stoker_plan_run"
 
 MOST_OPERANDS = 4096
 TENSOR_MAP_RANK = 5
-TENSOR_MAP_OPERANDS = 6 + 3 * TENSOR_MAP_RANK
+TENSOR_MAP_OPERANDS = 7 + 3 * TENSOR_MAP_RANK
 MOST_TENSOR_MAPS = 16
 
 
@@ -42,7 +42,7 @@ class Kind(IntEnum):
     WAIT = 10
     # Kernel's number, grid (three), threads, shared bytes, whether it starts by PDL, the number of arguments,
     # the arguments, and then tensor maps: the argument's position, element type, rank, address, offset, swizzle, and
-    # five each of extents, strides in bytes and the box's extents, innermost first.
+    # five each of extents, strides in bytes and the box's extents, innermost first, and `TensorMap.cleared_bits`.
     GPU_KERNEL = 11
     # In a CUDA graph, the commands after a FOLLOW wait only for the groups that its operands name. Each FOLLOW starts a
     # group, and an operand counts them backwards. A JOIN is the FOLLOW that leaves no branch open.

@@ -84,6 +84,7 @@ def _write_encode_map(r: Routine) -> None:
     layout = described.at(6), described.at(6 + TENSOR_MAP_RANK + 1), box, steps
     options = _NOT_INTERLEAVED, swizzle, _L2_PROMOTION_128_BYTES, _FILL_WITH_ZEROS
     r.driver("cuTensorMapEncodeTiled", destination, element, rank, address + offset, *layout, *options)
+    r.words(destination)[1] &= ~described[TENSOR_MAP_OPERANDS - 1]
     r.succeed()
 
 

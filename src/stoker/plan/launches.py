@@ -101,4 +101,5 @@ class Launcher:
             *innermost_first(described.shape),
             *innermost_first([stride * element for stride in described.strides]),
             *innermost_first(described.box),
+            self._size(described.cleared_bits),
         ]

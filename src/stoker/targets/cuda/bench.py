@@ -180,6 +180,7 @@ class CudaBench(Bench):
             _L2_PROMOTION_128_BYTES,
             0,
         )
+        encoded.view(np.int64)[1] &= ~self._number(described.cleared_bits)
         return encoded
 
     def _call(self, launch: Launch, repeat: int) -> Callable[[], object]:

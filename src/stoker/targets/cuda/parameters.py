@@ -17,9 +17,10 @@ _VECTOR_BYTES = 16
 
 
 class Parameters:
-    def __init__(self, *, int32: bool, aligned: Collection[Buffer]) -> None:
+    def __init__(self, *, int32: bool, aligned: Collection[Buffer], is_for_blackwell: bool = False) -> None:
         self.index_type = "tl.int32" if int32 else "tl.int64"
         self.arguments: list[Argument] = []
+        self.is_for_blackwell = is_for_blackwell
         self._int32, self._aligned = int32, aligned
         self._names: dict[tuple[Argument, Parameter], str] = {}
 

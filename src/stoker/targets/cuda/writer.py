@@ -48,7 +48,7 @@ class KernelWriter:
         waits_first: bool = True,
         yields: bool = False,
     ) -> None:
-        self.parameters = Parameters(int32=int32, aligned=aligned)
+        self.parameters = Parameters(int32=int32, aligned=aligned, is_for_blackwell=100 <= gpu.sm < 130)
         self.body = Scope(Block(), self.parameters, gpu)
         self._kind, self._gpu = kind, gpu
         self._imports: dict[str, None] = {}

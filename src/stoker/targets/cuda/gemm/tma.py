@@ -49,7 +49,9 @@ class TmaTensor:
         swizzle = line if line > VECTOR_BYTES else 0
         box = (*[1] * len(self.batch), *box)
         extents = (*box, line // itemsize)
-        described = TensorMap(self.buffer, self.offset, self.shape, self.strides, extents, swizzle, rounds)
+        described = TensorMap(
+            self.buffer, self.offset, self.shape, self.strides, extents, swizzle, rounds, parameters.is_for_blackwell
+        )
         return parameters.descriptor(described, [*[1] * (len(box) - 1), rows or math.prod(box), width])
 
 

@@ -255,7 +255,8 @@ class Chooser:
         usual = next((each for each in task.candidates if each.name == winner.name), None)
         if task.is_timed:
             most = self.target.candidates_at_level[max(self.tuning.level - 1, 0)]
-            kept = list(itertools.islice(filter(task.shares_weights, list(task.candidates)), most))
+            task.drop_favourites_with_other_weights(most)
+            kept = task.candidates[:most]
         elif usual and usual.cost <= _WORTH_ANOTHER_KERNEL * task.candidates[0].cost:
             kept = [usual]
         else:

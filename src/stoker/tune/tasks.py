@@ -108,15 +108,13 @@ class TuningTask:
             self._launches[candidate.name] = candidate.launches()
         return self._launches[candidate.name]
 
-    def shares_weights(self, candidate: Candidate) -> bool:
-        """Drops a candidate that does not."""
-        if self.weights is None or weights_of(self.launches(candidate)).keys() <= self.weights:
-            return True
-        self.skip(candidate, "it would need a second copy of the weights")
-        return False
-
-    def drop_favourites_with_other_weights(self) -> None:
-        next(filter(self.shares_weights, list(self.candidates)), None)
+    def drop_favourites_with_other_weights(self, count: int = 1) -> None:
+        """Until the first `count` candidates read only the settled weights."""
+        for candidate in list(self.candidates):
+            if self.weights is None or candidate not in self.candidates[:count]:
+                break
+            if not weights_of(self.launches(candidate)).keys() <= self.weights:
+                self.skip(candidate, "it would need a second copy of the weights")
 
     def rivals(self, most: int) -> list[Candidate]:
         """The best few after the favourite that need no other copy of the weights."""

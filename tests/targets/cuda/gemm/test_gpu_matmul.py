@@ -5,6 +5,7 @@ from stoker.ir import functions, shaping
 from stoker.ir.dtypes import FLOAT16, FLOAT32, UINT8
 from stoker.ir.sizes import Symbol
 from stoker.ir.trace import constant
+from stoker.targets.cuda.gemm import cost_model, search
 from tests.support.gpu_templates import Problem, weights
 
 pytestmark = pytest.mark.usefixtures("cuda")
@@ -54,7 +55,15 @@ def test_persistent_consumers_take_tile_after_tile(tactic, adds):
     Problem(function, (300, 144), (300, 88), multiprocessors=2).check(tactic)
 
 
+@pytest.fixture
+def multicasting(monkeypatch):
+    """It would not pay at these sizes."""
+    monkeypatch.setattr(cost_model, "COSTS", cost_model.COSTS._replace(multicast_start=-1))
+    monkeypatch.setattr(search, "_ranked", search._ranked.__wrapped__)
+
+
 @pytest.mark.compiles
+@pytest.mark.usefixtures("multicasting")
 @pytest.mark.parametrize("rows", [256, 300, 384], ids=["whole", "a tail", "a tile beyond the end"])
 @pytest.mark.parametrize("tactic", ["^gemm 128x96x.* ping-pong .*multicast", "cooperative 2 .*multicast"])
 def test_a_pair_of_blocks_shares_its_weights(tactic, rows):
@@ -64,6 +73,7 @@ def test_a_pair_of_blocks_shares_its_weights(tactic, rows):
     problem.check(tactic)
 
 
+@pytest.mark.usefixtures("multicasting")
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_multicast_at_any_number_of_rows_and_in_a_batch(precision):
     m, options = Symbol("m", 0, 1 << 20), {"precision": precision, "multiprocessors": 4}
@@ -71,9 +81,11 @@ def test_multicast_at_any_number_of_rows_and_in_a_batch(precision):
     Problem(lambda x: functions.matmul(x, weights(3, 64, 40)), (3, 190, 64), **options).check("multicast")
 
 
-@pytest.mark.parametrize("tactic", ["128x128x.* persistent direct", "128x128x.* multicast direct"])
-def test_wide_results_leave_shared_memory_to_the_stages(tactic):
-    Problem(lambda x, y: dense(208, 120)(x) + y, (300, 208), (300, 120), multiprocessors=2).check(tactic)
+@pytest.mark.usefixtures("multicasting")
+@pytest.mark.parametrize(("multiprocessors", "tactic"), [(1, "persistent direct"), (2, "multicast direct")])
+def test_wide_results_leave_shared_memory_to_the_stages(multiprocessors, tactic):
+    problem = Problem(lambda x, y: dense(208, 120)(x) + y, (300, 208), (300, 120), multiprocessors=multiprocessors)
+    problem.check(f"128x128x.* {tactic}")
 
 
 def test_a_split_sum_without_clusters():

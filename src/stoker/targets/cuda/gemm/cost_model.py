@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from stoker.ir import sizes
-from stoker.ir.dtypes import HALVES
+from stoker.ir.dtypes import FLOAT32, HALVES
 from stoker.loops import scalars
 from stoker.loops.nests import count_of, parts_of
 from stoker.loops.scalars import Apply, Load, extent_of
@@ -47,6 +47,7 @@ class Work:
     """Products for each of the GEMM's own: three in 3xTF32."""
     shortcut_k: int = 0
     """The terms of a shortcut, which has its own sums. They count in K."""
+    is_float8: bool = False
 
     @property
     def depths(self) -> tuple[int, ...]:
@@ -83,6 +84,7 @@ def work_of(gemm: Gemm, setting: Setting) -> Work:
         gemm.gates,
         3 if gemm.arithmetic.splits else 1,
         setting.hint(gemm.shortcut.gemm.a.k_extent) if gemm.shortcut else 0,
+        gemm.arithmetic.itemsize == 1 and gemm.arithmetic.accumulator == FLOAT32,
     )
 
 
@@ -150,6 +152,8 @@ class Costs(NamedTuple):
     # For each cycle that the tensor cores would take at their best.
     wgmma: float = 0.81
     mma: float = 3.9
+    plain_float8: float = 2
+    """How much longer FP8's wgmma takes in Triton's own main loop."""
     # For each byte that comes from the cache.
     copied_byte: float = 0.00058
     loaded_byte: float = 0.0092
@@ -178,6 +182,9 @@ class Costs(NamedTuple):
     dispatch: float = 180
     meeting: float = 880
     meeting_per_split: float = 35
+    multicast_start: float = 1200
+    multicast_share: float = 0.125
+    """Of the cost of B's bytes, what multicast saves."""
     memory: float = 0.89
     """For each cycle that memory would take to deliver all operands, though the cache may hold some."""
 
@@ -207,6 +214,7 @@ def _multiplying(work: Work, tile: Tile, gpu: GpuModel, costs: Costs) -> float:
         return operations * (tile.n + 16) * (1 + 16 / tile.m) / 200
     rate = gpu.tensor_operations * 2 / work.itemsize / work.passes
     if gpu.sm == 90 and tile.m >= 16 * tile.warps:
+        rate /= costs.plain_float8 if work.is_float8 and not tile.consumers else 1
         return costs.wgmma * operations * (_wgmma_columns(tile.n) + 2 * work.expanded_terms) / rate
     slowness = costs.mma if gpu.sm == 90 else 1 + 32 / tile.m + 32 / tile.n
     return slowness * operations * (tile.n + work.expanded_terms) / rate
@@ -253,9 +261,12 @@ def seconds(work: Work, tile: Tile, gpu: GpuModel, costs: Costs | None = None, h
     alone = start + (steps - 1) * waiting + step + finish_alone + meeting
     busy = blocks * (steps * step + finish + costs.dispatch)
     if tile.persistent_blocks:
-        busy = blocks * (steps * _together(step + issue, refill) + (0 if tile.ping_pong > 1 else finish))
-    fetched = loaded * (1 - (1 - 1 / tile.multicast) * (lines - tile.m) / lines)
+        # Without ping-pong, the ring fills up during the epilogue, which then has the multiprocessor to itself.
+        refill, finish = (refill, 0) if tile.ping_pong > 1 else (refill - step / tile.stages, finish / 2)
+        busy = blocks * (steps * _together(step + issue, refill) + finish)
+    fetched = loaded * (1 - (tile.multicast > 1) * costs.multicast_share * (lines - tile.m) / lines)
     crowded = count * (steps * fetched + area * 8 * (tile.split_k > 1)) * costs.shared_byte / gpu.multiprocessors
     memory = costs.memory * work.memory_bytes / gpu.bytes_per_second * gpu.hertz
     cycles = _together(busy, rounds * alone, crowded, memory) + (costs.consumer_start if tile.persistent_blocks else 0)
+    cycles += costs.multicast_start * (tile.multicast > 1)
     return gpu.seconds_to_move(0) + cycles / gpu.hertz

@@ -180,7 +180,7 @@ def _specialized(shape: Tile, blocks: int, steps: int, space: _Space) -> Iterato
     persistent_blocks = space.gpu.multiprocessors if blocks > space.gpu.multiprocessors else 0
     if (persistent_blocks and shape.split_k > 1) or shape.m * shape.n > 128 * 32 * shape.warps * shape.subtiles:
         return
-    if space.work.itemsize == 1 and shape.n > _WIDEST_INT8_WGMMA:
+    if space.work.itemsize == 1 and not space.work.is_float8 and shape.n > _WIDEST_INT8_WGMMA:
         return
     if space.work.passes > 1 and (shape.n // space.work.gates).bit_count() > 1:
         return
@@ -227,8 +227,10 @@ def _ranked(space: _Space) -> list[tuple[float, Tile]]:
     families: dict[object, tuple[float, Tile]] = {}
     kinds: Counter[object] = Counter()
     for cost, tile in timed:
-        kind = tile.tma, bool(tile.consumers), tile.split_k > 1, tile.multicast, tile.direct
-        if (family := (*kind, tile.m, tile.n, tile.split_k, tile.ping_pong * tile.warps * kind[1])) not in families:
+        kind = tile.tma, bool(tile.consumers), tile.split_k > 1, bool(tile.persistent_blocks) and tile.subtiles > 1
+        if (
+            family := (*kind[:3], tile.m, tile.n, tile.direct, tile.split_k, tile.ping_pong * tile.warps * kind[1])
+        ) not in families:
             # An estimate errs alike for a whole kind of kernel, so each further one of a kind is set back.
             families[family] = cost * _LIKENESS ** kinds[kind], tile
             kinds[kind] += 1

@@ -58,6 +58,18 @@ def test_warp_specialized_consumers_take_tile_after_tile(tactic, depth, width, h
     problem.check(f"{tactic}.*warp-specialized", at=[{keys: 64}])
 
 
+@pytest.mark.compiles
+@pytest.mark.parametrize("tactic", ["128x128", "256x64"])
+def test_tma_stores_results_of_16_bits_among_those_of_other_heads(tactic):
+    def function(*operands):
+        return shaping.transpose(attention(0.1)(*operands), (0, 2, 1, 3))
+
+    shapes = (2, 2, 300, 40), (2, 2, 130, 40), (2, 2, 130, 24), (2, 1, 1, 130)
+    problem = Problem(function, *shapes, dtype=np.float16, multiprocessors=3)
+    assert "tma_store" in problem.tactic(f"{tactic}.*warp-specialized").launches()[0].kernel.source
+    problem.check(f"{tactic}.*warp-specialized")
+
+
 @pytest.mark.parametrize("low", [np.finfo(np.float32).min, -np.inf])
 @pytest.mark.parametrize(("tactic", "window"), [("128x128", 999), ("192x", 150)])
 def test_warp_specialized_attention_keeps_to_a_band(tactic, window, low):

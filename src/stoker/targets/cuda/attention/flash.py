@@ -13,6 +13,7 @@ from stoker.loops import scalars
 from stoker.loops.attention import Scores
 from stoker.loops.bands import Band
 from stoker.loops.kernels import Guard, Launch
+from stoker.loops.nests import Store
 from stoker.loops.regions import Operand, Region
 from stoker.loops.scalars import Load, Scalar, extent_of
 from stoker.targets.cuda.blocks import lanes, program_index
@@ -241,7 +242,10 @@ class FlashKernel:
                 approximable_parts(stores),
                 Term(result, frozenset({self._query, self._column})),
             )
-            piece.store_all(stores)
+            self._store(piece, stores)
+
+    def _store(self, scope: Scope, stores: Sequence[Store]) -> None:
+        scope.store_all(stores)
 
     def _stored(self, result: str) -> str:
         return result

@@ -8,7 +8,7 @@ Blocks are persistent, and the producer runs ahead into the next tile. It also b
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ from stoker.loops import scalars
 from stoker.loops.attention import Scores
 from stoker.loops.bands import Band
 from stoker.loops.kernels import Candidate, Guard, Launch
+from stoker.loops.nests import Store
 from stoker.loops.regions import Operand, Region
 from stoker.loops.scalars import Load, Scalar
 from stoker.targets.cuda.attention.flash import FlashKernel, Tile
@@ -85,6 +86,14 @@ def _tensor(x: Operand) -> tma.TmaTensor | None:
     return tma.tensor_of(x.element([axis.size for axis in axes]), [[axis] for axis in axes])
 
 
+def _result_tensor(region: Region) -> tma.TmaTensor | None:
+    """If TMA can store the results. Shared memory has room for those of up to 16 bits."""
+    axes = [sizes.new_axis(extent) for extent in region.shape]
+    first, *others = region.epilogue([axis.size for axis in axes])
+    is_plain = not others and first.buffer.dtype.itemsize <= 2 and first.value.dtype != BOOL
+    return tma.tensor_of(first, [[axis] for axis in axes]) if is_plain else None
+
+
 def warp_specialized_candidates(
     region: Region, scores: Scores, arithmetic: Arithmetic, setting: Setting, guard: Guard
 ) -> Iterator[Candidate]:
@@ -100,7 +109,8 @@ def warp_specialized_candidates(
     if width is None or len(tensors) < len(region.operands) or not is_large:
         return
     estimates, usual_score = [], scores.band.inside if scores.band else scores.element
-    for consumers in (2, 3):
+    # Taller tiles waste more at a band's edges.
+    for consumers in (2, 3, 4) if width == _WIDTHS[0] and not scores.band else (2, 3):
         # The scores, their weights from the step before, what a mask loads, and the results.
         per_key = 0.75 if usual_score is scores.product else 1
         spare = registers_of_each(consumers, _PRODUCER_REGISTERS) - _SPARE_REGISTERS - width // 2
@@ -144,6 +154,9 @@ class _Kernel(FlashKernel):
             tensor.descriptor(self._writer.parameters, (1, 1, rows), heads.width)
             for tensor, rows in ((heads.q, _ROWS), (heads.k, tile.keys), (heads.v, tile.keys))
         ]
+        result = _result_tensor(region) if heads.width == _WIDTHS[0] else None
+        self._result = result and result.descriptor(self._writer.parameters, (1, 1, _ROWS), heads.width)
+        self._destination = ""
 
     def launch(self) -> Launch:
         writer, stages, consumers, (q, k, v) = self._writer, self._tile.stages, self._consumers, self._sources
@@ -151,7 +164,8 @@ class _Kernel(FlashKernel):
         line(f"asking = (stages_for({q}, {ahead * consumers}), barriers({ahead}), barriers({ahead}, {consumers}))")
         rows = "".join(f", rows_for({type_name(_stored_type(row))}, {stages}, {self._tile.keys})" for row in self._rows)
         line(f"memory = (stages_for({k}, {stages}), stages_for({v}, {stages}){rows})")
-        line(f"ring = (asking, memory, barriers({stages}), barriers({stages}, {consumers}))")
+        outputs = f"stages_for({self._result}, {consumers})" if self._result else "asking[0]"
+        line(f"ring = (asking, memory, {outputs}, barriers({stages}), barriers({stages}, {consumers}))")
         line("fence_barriers()")
         self._write_producer(writer.function("producer", ["ring"]))
         for consumer in range(consumers):
@@ -160,12 +174,13 @@ class _Kernel(FlashKernel):
         jobs = ", ".join(f"({name}, (ring, {PARAMETERS}))" for name in names)
         registers = [*[registers_of_each(consumers, _PRODUCER_REGISTERS)] * (consumers - 1), _PRODUCER_REGISTERS]
         line(f"specialize([{jobs}], {[*[4] * (consumers - 1), 1]}, {registers})")
+        line("keep_barriers(asking[1:] + ring[3:])")
         return writer.launch((sizes.minimum(sizes.product(self._counts), self._grid),), warps=4, gluon=True)
 
     def _each_tile(self, scope: Scope, warps: int) -> tuple[Scope, Visit, str, str, str]:
         """A loop over the block's tiles, and each one's keys, batch, head and first query."""
         grid, tile, (images, heads, groups) = self._grid, self._tile, self._counts
-        scope.block.line("asking, memory, full, empty = ring")
+        scope.block.line("asking, memory, outputs, full, empty = ring")
         scope.block.line("queries, asked, taken = asking")
         scope.block.line("passed = tl.program_id(0) * 0")
         self._writer.wait(scope)
@@ -184,6 +199,8 @@ class _Kernel(FlashKernel):
             group = f"({loop.size(groups - 1)} - {group})"
         else:
             batch, head, group = program_index(loop, self._counts, number)
+        # The last images' keys were written last, so the cache still holds them.
+        batch = loop.block.value(f"{loop.size(images - 1)} - {batch}")
         loop = along(along(loop, self._batch, batch, 1), self._head, head, 1)
         query = loop.block.value(f"{group} * {tile.queries}")
         return loop, visit_of(loop, self._scores, query, tile.queries, tile.keys, warps), batch, head, query
@@ -224,7 +241,7 @@ class _Kernel(FlashKernel):
 
     def _write_consumer(self, outer: Scope, consumer: int) -> None:
         self._layout = _SUMS
-        tile, visit, _, _, query = self._each_tile(outer, 4)
+        tile, visit, batch, head, query = self._each_tile(outer, 4)
 
         def with_rows() -> Scope:
             rows = f"{query} + {consumer * _ROWS} + {self._lanes(tile, _ROWS, 0)}"
@@ -243,10 +260,22 @@ class _Kernel(FlashKernel):
         line(f"result0, = await_wgmma((wgmma_by_rows(result0, held, memory[1].index({last})),), 0)")
         line(f"release(empty.index({last}))")
         line(f"passed += {visit.count}")
-        if self._widths[0] == _WIDTHS[0]:
+        if self._result:
+            corner = f"[{batch}, {head}, {query} + {consumer * _ROWS}, 0]"
+            self._destination = f"{self._result}, {corner}, outputs.index({consumer})"
+            outer.block.line("await_tma_stores()")
+        elif self._widths[0] == _WIDTHS[0]:
             # Whole sectors are stored. Beside wider heads, shared memory has no room for the exchange.
             self._layout = f"vector_layout({self._widths[0]}, 4)"
         self._finish(with_rows())
+
+    def _store(self, scope: Scope, stores: Sequence[Store]) -> None:
+        if self._result:
+            value = f"tl.broadcast({scope.scalar(stores[0].value)}, result0)[0]"
+            scope.block.line("await_tma_stores()")
+            scope.block.line(f"tma_store({self._destination}, {value})")
+        else:
+            scope.store_all(stores)
 
     def _stored(self, result: str) -> str:
         return f"in_layout({result}, {self._layout})"

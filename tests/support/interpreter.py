@@ -42,6 +42,7 @@ _ASSEMBLY = {
     "rcp.approx": np.reciprocal,
     **dict.fromkeys(("griddepcontrol", "barrier.cluster"), lambda: np.zeros(1, np.int32)),
     "{ .reg .pred p; mov.u32 $0, %tid.x;": lambda start, count: np.zeros(1, np.int32),  # A prefetch.
+    "prefetch.global.L2": lambda addresses, mask: np.zeros_like(mask),
 }
 
 

@@ -9,6 +9,7 @@ from stoker.ir import sizes
 from stoker.ir.dtypes import BOOL, FLOAT32, INT32, DType
 from stoker.ir.sizes import Atom, Expr, Operation, Size, Symbol
 from stoker.loops import scalars
+from stoker.loops.buffers import Buffer
 from stoker.loops.nests import Store
 from stoker.loops.scalars import Accumulator, Apply, Checked, Literal, Load, Lookup, Position, Scalar
 from stoker.targets.cuda.gpus import GpuModel
@@ -40,6 +41,8 @@ class Scope:
         self.block, self.parameters, self.gpu = block, parameters, gpu
         self.approximable: frozenset[Scalar] = frozenset()
         """What may be computed by cheaper approximations; see `approximable_parts`."""
+        self.streamed: frozenset[Buffer] = frozenset()
+        """What is read once, and should leave the cache before anything else does."""
         self.accumulator: Term | None = None
         self._positions: dict[Symbol, Term] = {}
         self._masks: dict[Symbol, Term] = {}
@@ -246,11 +249,18 @@ class Scope:
         address = self.emit("{} + {}", Term(self.parameters.pointer(load.buffer)), self.size(load.offset))
         allowed = None if condition == 1 else self._condition(condition)
         mask = self.mask(address.axes | (allowed.axes if allowed else frozenset()), allowed)
+        policy = ", eviction_policy='evict_first'" * (load.buffer in self.streamed)
         if mask is None:
-            loaded = self.emit("tl.load({})", address)
+            loaded = self.emit(f"tl.load({{}}{policy})", address)
         else:
-            loaded = self.emit("tl.load({}, {}, 0)", self.spread(address, mask), mask)
+            loaded = self.emit(f"tl.load({{}}, {{}}, 0{policy})", self.spread(address, mask), mask)
         return self.emit("{} != 0", loaded) if load.dtype == BOOL else loaded
+
+    def prefetch(self, load: Load) -> None:
+        """Asks for its lines to be brought into L2. That is a hint, which faults at no address."""
+        address = self.emit("{} + {}", Term(self.parameters.pointer(load.buffer)), self.size(load.offset))
+        mask = self.mask(address.axes)
+        self.block.line(f"prefetch_lines({address}, {mask or f'{address}.to(tl.int64) != 0'})")
 
     def store(self, store: Store, only: Term | None = None) -> None:
         """Do a store, at the positions that are in range and where `only` holds."""

@@ -13,11 +13,12 @@ from dataclasses import dataclass
 from stoker.ir import sizes
 from stoker.ir.dtypes import FLOAT32
 from stoker.ir.sizes import Size, Symbol
+from stoker.loops import scalars
 from stoker.loops.attention import Scores
 from stoker.loops.buffers import Buffer
 from stoker.loops.kernels import Candidate, Guard, Launch
 from stoker.loops.regions import Operand, Region
-from stoker.loops.scalars import Scalar, extent_of
+from stoker.loops.scalars import Load, Scalar, extent_of
 from stoker.targets.cuda.attention.flash import LEAST, operand_bytes
 from stoker.targets.cuda.blocks import flattened, lanes, program_index
 from stoker.targets.cuda.gemm.arithmetic import Arithmetic
@@ -31,6 +32,7 @@ from stoker.targets.cuda.tiling import power_of_two
 
 _MOST_ROWS, _WIDEST, _MOST_SPLITS, _LARGEST_CLUSTER = 64, 256, 64, 8
 _FEWEST_KEYS = 128
+_LINE_BYTES = 128
 _STEP_BYTES = 32 << 10
 """Of the keys and values that a block takes at once."""
 _LOG2_E = math.log2(math.e)
@@ -60,12 +62,15 @@ def split_kv_candidates(
     longest = max(power_of_two(_STEP_BYTES // ((depth + width) * operand_bytes(arithmetic)), 128), LEAST)
     filling = max(power_of_two(setting.gpu.multiprocessors / heads, _MOST_SPLITS), 2)
     seconds = setting.gpu.seconds_to_move(heads * keys * (depth + width) * arithmetic.itemsize)
-    ways = [(splits, False) for splits in (filling, min(2 * filling, _MOST_SPLITS), max(filling // 2, 2))]
+    grows = not isinstance(k.shape[2], int)
+    fewer = [] if grows else [max(filling // 2, 2)]
+    ways = [(splits, False) for splits in (filling, min(2 * filling, _MOST_SPLITS), *fewer)]
     if setting.gpu.has_tma:
         ways.insert(1, (min(filling, _LARGEST_CLUSTER), True))
     for rank, (splits, is_cluster) in enumerate(dict.fromkeys(ways)):
-        # Where the keys grow, the steps are cut for the hinted number, and get more.
-        tile = _Tile(height, max(power_of_two(keys / splits, longest), LEAST), splits, depth, width, is_cluster)
+        # Where the keys grow, a step has room for more than the hinted number.
+        share = keys / splits * (1.5 if grows else 1)
+        tile = _Tile(height, max(power_of_two(share, longest), LEAST), splits, depth, width, is_cluster)
         candidate = Candidate(
             f"attention split-kv {tile.rows}x{tile.keys} /{splits}{' cluster' * is_cluster}",
             _Kernels(region, scores, arithmetic, tile, setting, guard).launches,
@@ -117,6 +122,23 @@ class _Kernels:
             term = scope.emit("tl.where({}, {}, {})", inside, term, scope.size(extent_of(self._key) * (op == "min")))
         return scope.block.value(f"tl.{op}({term})")
 
+    def _share(self, scope: Scope, keys: str) -> str:
+        """How many of these each split takes."""
+        least = self._tile.splits * LEAST
+        return scope.block.value(f"({keys} + {least - 1}) // {least} * {LEAST}")
+
+    def _prefetch(self, scope: Scope, split: str) -> None:
+        """The keys and values of the first step, supposing that no mask hides any, while the kernel before runs."""
+        tile = self._tile
+        first = f"{split} * {self._share(scope, scope.size(extent_of(self._key)).text)}"
+        scope = along(scope, self._key, f"{first} + {lanes(scope, tile.keys, 0, 2)}", None)
+        for x, length in zip(self._region.operands[1:], (tile.depth, tile.width), strict=True):
+            term = sizes.new_axis(x.shape[3])
+            element = x.element((self._batch.size, self._shared.size, self._key.size, term.size))
+            for load in (part for part in scalars.walk([element]) if isinstance(part, Load)):
+                line = _LINE_BYTES // load.dtype.itemsize
+                along(scope, term, f"{lanes(scope, -(-length // line), 1, 2)} * {line}", None).prefetch(load)
+
     def _splits(self) -> Launch:
         tile, scores, arithmetic, (q, k, v) = self._tile, self._scores, self._arithmetic, self._region.operands
         writer = self._setting.writer("attention_split", self._guard, yields=True)
@@ -128,12 +150,15 @@ class _Kernels:
         query, member = sizes.divide(row.size, scores.group)
         whole = whole.where({self._head: self._shared.size * scores.group + member, self._query: query})
         scope = along(whole, row, lanes(whole, tile.rows, 0, 2), tile.rows)
+        if self._setting.gpu.has_pdl:
+            writer.use(SUPPORT, "prefetch_lines")
+            self._prefetch(whole, split)
         writer.wait()
         queries = value(self._block(scope, q, (self._head.size, self._query.size), (tile.rows, tile.depth)))
         start, stop = "0", str(scope.size(extent_of(self._key)))
         if (band := scores.band) and band.always_hides:
             start, stop = self._edge(scope, row, band.first, "min"), self._edge(scope, row, band.stop, "max")
-        share = value(f"({stop} - {start} + {tile.splits * tile.keys - 1}) // {tile.splits * tile.keys} * {tile.keys}")
+        share = self._share(scope, f"{stop} - {start}")
         start = value(f"{start} + {split} * {share}")
         scope.bind(limit := Symbol("limit"), value(f"tl.minimum({start} + {share}, {stop})"), in_range=True)
         line(f"row_max = tl.full(({tile.rows},), -float('inf'), tl.float32)")

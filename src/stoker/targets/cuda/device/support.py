@@ -19,6 +19,18 @@ def prefetch(start, count):
 
 
 @triton.jit
+def prefetch_lines(addresses, mask):
+    tl.inline_asm_elementwise(
+        "{ .reg .pred p; setp.ne.s32 p, $2, 0; @p prefetch.global.L2 [$1]; } // $0",
+        "=r,l,r",
+        [addresses.to(tl.int64), mask.to(tl.int32)],
+        tl.int32,
+        is_pure=False,
+        pack=1,
+    )
+
+
+@triton.jit
 def cluster_arrive():
     """From sm_90."""
     tl.inline_asm_elementwise("barrier.cluster.arrive; // $0", "=r", [], tl.int32, is_pure=False, pack=1)

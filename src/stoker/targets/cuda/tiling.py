@@ -22,6 +22,8 @@ _MOST_HELD = 8192
 _LOOP_BLOCK = 2048
 _WORTH_TUNING = 1 << 18
 _MANY_TABLES = 2
+_MANY_BLOCKS = 64
+"""For each multiprocessor. An H100 starts fewer than one block a nanosecond, which then bounds a short row's kernel."""
 
 
 @dataclass(frozen=True)
@@ -182,7 +184,7 @@ def _reductions(nest: Nest, hints: Mapping[Symbol, int], gpu: GpuModel) -> list[
         rows = power_of_two(most_rows, max(1024 // width, 1))
         while rows * width > 256 and rows > 1 and count < rows * gpu.multiprocessors:
             rows //= 2
-    plain = ReductionTiling(rows, width, min(max(rows * width // 256, 1), 16))
+    plain = ReductionTiling(rows, width, min(max(rows * width // 256, 1), 16), backwards=True)
     found = [plain]
     blocks = max(-(-count // rows), 1)
     if length >= 8 * width and blocks < gpu.multiprocessors:
@@ -193,6 +195,8 @@ def _reductions(nest: Nest, hints: Mapping[Symbol, int], gpu: GpuModel) -> list[
         found.append(dataclasses.replace(plain, warps=max(plain.warps // 4, 1)))
         if count * length >= _WORTH_TUNING * 4 and width <= 1024:
             found.append(dataclasses.replace(plain, rows=rows * 4))
+            if blocks >= _MANY_BLOCKS * gpu.multiprocessors:
+                found = [found[-1], *(dataclasses.replace(plain, rows=rows * n, warps=1) for n in (2, 4)), plain]
     return found
 
 

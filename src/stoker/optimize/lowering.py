@@ -58,6 +58,10 @@ class Lowering:
             self._known[key] = self._fetch(*key)
         return self._known[key]
 
+    def elements(self) -> list[tuple[Value, Shape, Scalar]]:
+        """All that have been read so far."""
+        return [(value, index, element) for (value, index, _), element in self._known.items()]
+
     def _fetch(self, value: Value, index: Shape, mask: Size) -> Scalar:
         dtype = working_dtype(value.dtype)
         if mask == 0 or value.count == 0:

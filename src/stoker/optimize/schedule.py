@@ -41,6 +41,7 @@ from stoker.optimize.lowering import Lowering
 from stoker.optimize.memory import Memory, laid_out, row_major, strided
 from stoker.optimize.recurrences import recurrent_region
 from stoker.optimize.regions import AnchoredRegion, AttentionRegion, NestRegion, RowRegion, nest_over
+from stoker.optimize.rematerialization import rematerialized
 from stoker.optimize.widths import Widths
 from stoker.runtime.abi import DLA_RUN
 
@@ -57,7 +58,7 @@ def expand_composites(graph: Graph) -> Graph:
     return retrace(graph, visit) if any(isinstance(node.primitive, p.Softmax) for node in graph.walk()) else graph
 
 
-def schedule(model: Model, hints: Mapping[Symbol, int], widths: Widths) -> Program:
+def schedule(model: Model, hints: Mapping[Symbol, int], widths: Widths, *, rematerializes: bool = False) -> Program:
     graph, memory = model.graph, Memory()
     inputs, outputs = (
         tuple(Buffer(value.dtype, value.shape, storage, name) for value, name in zip(values, names, strict=True))
@@ -68,7 +69,7 @@ def schedule(model: Model, hints: Mapping[Symbol, int], widths: Widths) -> Progr
     )
     memory.placements.update(zip(graph.inputs, map(whole, inputs), strict=True))
     first = _advance_random_state(graph, memory, hints)
-    steps = _Scheduler(graph, memory, hints, widths).run([whole(buffer) for buffer in outputs])
+    steps = _Scheduler(graph, memory, hints, widths, rematerializes).run([whole(buffer) for buffer in outputs])
     return Program(inputs, outputs, (*first, *steps), hints)
 
 
@@ -97,7 +98,10 @@ def recipe_nests(weight: Buffer) -> list[Nest]:
 class _Scheduler:
     """Schedules one graph. Those of its bodies get schedulers of their own, over the same memory."""
 
-    def __init__(self, graph: Graph, memory: Memory, hints: Mapping[Symbol, int], widths: Widths) -> None:
+    def __init__(
+        self, graph: Graph, memory: Memory, hints: Mapping[Symbol, int], widths: Widths, rematerializes: bool = False
+    ) -> None:
+        self.rematerializes = rematerializes
         self.graph, self.memory, self.hints, self.widths = graph, memory, hints, widths
         self.fusion = fuse(graph, hints)
         self.users = users_of(graph)
@@ -301,7 +305,11 @@ class _Scheduler:
         longer = self.open_nest[1].followed_by(value, placement, self.memory)
         if longer is not None:
             self.steps.pop()
-            self._open(longer)
+            shorter = longer
+            if self.rematerializes and longer.value not in self.wholes:
+                shorter = rematerialized(longer, self.memory, self.fusion, self.users, self.overwrites, self.hints)
+            self._open(shorter)
+            self.open_nest = self.open_nest if shorter is longer else None
         return longer is not None
 
     def _filling(self, value: Value, placement: Placement, lowering: Lowering) -> list[Nest]:

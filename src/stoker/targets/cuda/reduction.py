@@ -79,8 +79,13 @@ class _ReductionKernel:
 
     def final(self) -> Launch:
         self._supply(self._nest.reductions)
-        scope = self._along(self._nest.columns, self._splits)[0] if self._nest.columns else self._scope
-        scope.store_all(self._nest.stores)
+        columns, stores = self._nest.columns, self._nest.stores
+        of_rows = [
+            x for x in stores if scalars.symbols_behind([x.offset, x.mask]).union(x.value.symbols).isdisjoint(columns)
+        ]
+        scope = self._along(columns, self._splits)[0] if columns else self._scope
+        scope.store_all([each for each in stores if each not in of_rows])
+        self._scope.store_all(of_rows)
         return self._launch()
 
     def _launch(self) -> Launch:

@@ -22,6 +22,7 @@ Rows are prepared a few at a time, each in a process of its own, and then timed 
 import argparse
 import contextlib
 import copy
+import fcntl
 import json
 import multiprocessing
 import os
@@ -40,6 +41,7 @@ import torch
 import stoker
 from benchmarks import gpu_timing, gpu_workloads, zoo
 from benchmarks.gpu_timing import Runner, kernel_count, layer_times, milliseconds
+from stoker.targets.cuda.bench import CudaBench
 
 MODELS = ("resnet50", "bert", "mobilenet_v2", "vit_b_16")
 ROWS = {
@@ -236,8 +238,20 @@ OTHER_JOBS = {
 }
 
 
+def in_turn(function):
+    """Builds that time their tactics at the same moment would choose worse than one that has the GPU to itself."""
+
+    def locked(*arguments):
+        with open(__file__) as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            return function(*arguments)
+
+    return locked
+
+
 def serve(number, job, arguments, connection):
     torch.set_num_threads(1)
+    CudaBench.time = in_turn(CudaBench.time)
     # Every build starts a compiler for each core that it may use.
     cores = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, {cores[(3 * number + step) % len(cores)] for step in range(CORES_TO_PREPARE)})

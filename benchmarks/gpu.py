@@ -242,7 +242,7 @@ def in_turn(function):
     """Builds that time their tactics at the same moment would choose worse than one that has the GPU to itself."""
 
     def locked(*arguments):
-        with open(__file__) as file:
+        with Path(tempfile.gettempdir(), "stoker-benchmark.lock").open("a") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             return function(*arguments)
 

@@ -58,7 +58,7 @@ def test_persistent_consumers_take_tile_after_tile(tactic, adds):
 @pytest.fixture
 def multicasting(monkeypatch):
     """It would not pay at these sizes."""
-    monkeypatch.setattr(cost_model, "COSTS", cost_model.COSTS._replace(multicast_start=-1))
+    monkeypatch.setattr(cost_model, "COSTS", cost_model.COSTS._replace(multicast_start=-1e6))
     monkeypatch.setattr(search, "_ranked", search._ranked.__wrapped__)
 
 

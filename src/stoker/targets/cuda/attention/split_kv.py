@@ -62,14 +62,12 @@ def split_kv_candidates(
     longest = max(power_of_two(_STEP_BYTES // ((depth + width) * operand_bytes(arithmetic)), 128), LEAST)
     filling = max(power_of_two(setting.gpu.multiprocessors / heads, _MOST_SPLITS), 2)
     seconds = setting.gpu.seconds_to_move(heads * keys * (depth + width) * arithmetic.itemsize)
-    grows = not isinstance(k.shape[2], int)
-    fewer = [] if grows else [max(filling // 2, 2)]
-    ways = [(splits, False) for splits in (filling, min(2 * filling, _MOST_SPLITS), *fewer)]
+    ways = [(splits, False) for splits in (filling, min(2 * filling, _MOST_SPLITS), max(filling // 2, 2))]
     if setting.gpu.has_tma:
         ways.insert(1, (min(filling, _LARGEST_CLUSTER), True))
     for rank, (splits, is_cluster) in enumerate(dict.fromkeys(ways)):
         # Where the keys grow, a step has room for more than the hinted number.
-        share = keys / splits * (1.5 if grows else 1)
+        share = keys / splits * (1 if isinstance(k.shape[2], int) else 1.5)
         tile = _Tile(height, max(power_of_two(share, longest), LEAST), splits, depth, width, is_cluster)
         candidate = Candidate(
             f"attention split-kv {tile.rows}x{tile.keys} /{splits}{' cluster' * is_cluster}",

@@ -225,7 +225,7 @@ class _Kernel:
         )
         body = self._writer.body
         body.approximable = approximable_parts(gemm.stores, [gemm.a.element])
-        if setting.gpu.has_pdl:
+        if setting.gpu.has_pdl and not gemm.b.encoding:
             body.streamed = frozenset(part.buffer for part in scalars.walk([gemm.b.element]) if isinstance(part, Load))
         batch, column, row = blocks.program_index(body, self._counts)
         _, panel, lane, self._term = (

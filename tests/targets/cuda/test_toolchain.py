@@ -76,6 +76,11 @@ def test_a_main_loop_compiles(function, options, tactic, instruction):
     assert instruction in ptx_of(problem, tactic)
 
 
+def test_a_long_gemm_multicasts_and_releases_its_stages_in_both_blocks():
+    ptx = ptx_of(Problem(dense, (16384, 256), multiprocessors=2), "multicast")
+    assert "bytes.multicast::cluster" in ptx and "mbarrier.arrive.shared::cluster" in ptx
+
+
 def padded(*operands):
     return emit(Attention(0.1, True, (ScoreMod("add"),)), *operands)
 

@@ -260,7 +260,8 @@ class _Kernel:
             started.append(loop.block.variable(f"wgmma({total}, {operands}, {seen}, step > 0)"))
         # The stage before is free once no more than this step's products are under way.
         loop.block.line(f"{listed}= await_wgmma(({', '.join(started)},), {len(totals)})")
-        loop.block.line(f"{self._release}(empty.index(({position} + {tile.stages - 1}) % {tile.stages}), step > 0)")
+        if step_count(main.gemm, tile) != 1:
+            loop.block.line(f"{self._release}(empty.index(({position} + {tile.stages - 1}) % {tile.stages}), step > 0)")
         self._pass_turn(main, scope, consumer)
         finished = [f"sum_{total}" for total in totals]
         scope.block.line(f"{', '.join(finished)}, = await_wgmma(({listed}), 0)")

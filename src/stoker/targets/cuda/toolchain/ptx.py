@@ -105,13 +105,14 @@ def _with_pairs(ptx: str, warps: int) -> str:
     """
     arrival = f"{{ .reg .pred p; .reg .b32 x; mov.u32 x, %tid.x; setp.ge.u32 p, x, {32 * warps}; "
     ptx = _starting_with(ptx, arrival + "@p barrier.cluster.arrive; }")
+    multicast = r"shared::cluster\1.multicast::cluster\2, 3;"
     remote = (
         r"\g<0> { .reg .b32 other; mov.u32 other, %cluster_ctarank; xor.b32 other, other, 1; "
         r"mapa.shared::cluster.u32 other, \2, other; \1 mbarrier.arrive.shared::cluster.b64 _, [other]; }"
     )
 
     def in_both(marked: re.Match[str]) -> str:
-        text, copies = re.subn(r"(complete_tx::bytes)( [^;]*);", r"\1.multicast::cluster\2, 3;", marked[1])
+        text, copies = re.subn(r"shared::\w+(\.global\.mbarrier::complete_tx::bytes)( [^;]*);", multicast, marked[1])
         text, arrivals = re.subn(r"(@%p\d+) mbarrier\.arrive\.shared\S* _, \[(%r\d+)\];", remote, text)
         if not 0 < copies + arrivals == marked[1].count("mbarrier") or "$L" in text:
             raise PtxError("a multicast or its barrier is not where it was marked")

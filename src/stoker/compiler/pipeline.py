@@ -188,7 +188,7 @@ def _schedule_for(processor: Processor, model: Model, profiles: Sequence[Profile
     precision = "fp32" if processor.is_fallback and options.precision in ("fp16", "bf16") else options.precision
     graph = expand_composites(with_native_float8(model.graph) if target.has_float8 else model.graph)
     graph, widths = choose_widths(graph, precision, target.device, options.peaks)
-    program = schedule(dataclasses.replace(model, graph=graph), hints, widths, rematerializes=target.device == "cuda")
+    program = schedule(dataclasses.replace(model, graph=graph), hints, widths, rematerializes=target.rematerializes)
     if target.room_beside:
         program = dataclasses.replace(program, steps=fuse_horizontally(program.steps, hints, target.room_beside))
     return Scheduled(processor, graph, program, points)

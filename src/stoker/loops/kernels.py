@@ -208,6 +208,8 @@ class Target(abc.ABC):
     background: Background | None = None
     """None where compiling would disturb the timings."""
     has_float8: bool = False
+    rematerializes: bool = False
+    """Whether computing a normalisation again costs less than storing it; see `optimize.rematerialization`."""
     room_beside: int = 0
     """Layers with up to so many results leave enough of the processor idle to run side by side."""
 

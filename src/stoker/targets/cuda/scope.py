@@ -242,11 +242,14 @@ class Scope:
         term = self._size(size) if self._is_local(size.symbols) else Term(self.parameters.size(size, wide=True))
         return self.emit(f"{{}}.to({type_name(position.dtype)})", term)
 
+    def _address(self, access: Load | Store) -> Term:
+        return self.emit("{} + {}", Term(self.parameters.pointer(access.buffer)), self.size(access.offset))
+
     def _load(self, load: Load) -> Term:
         condition = sizes.substitute(load.mask, self._formulas)
         if condition == 0:
             return self.scalar(scalars.literal(0, load.dtype))
-        address = self.emit("{} + {}", Term(self.parameters.pointer(load.buffer)), self.size(load.offset))
+        address = self._address(load)
         allowed = None if condition == 1 else self._condition(condition)
         mask = self.mask(address.axes | (allowed.axes if allowed else frozenset()), allowed)
         policy = ", eviction_policy='evict_first'" * (load.buffer in self.streamed)
@@ -258,7 +261,7 @@ class Scope:
 
     def prefetch(self, load: Load) -> None:
         """Asks for its lines to be brought into L2. That is a hint, which faults at no address."""
-        address = self.emit("{} + {}", Term(self.parameters.pointer(load.buffer)), self.size(load.offset))
+        address = self._address(load)
         mask = self.mask(address.axes)
         self.block.line(f"prefetch_lines({address}, {mask or f'{address}.to(tl.int64) != 0'})")
 
@@ -270,7 +273,7 @@ class Scope:
         value = self.scalar(store.value)
         if store.value.dtype == BOOL:
             value = self.emit("{}.to(tl.uint8)", value)
-        address = self.emit("{} + {}", Term(self.parameters.pointer(store.buffer)), self.size(store.offset))
+        address = self._address(store)
         self._write(
             address, value, self.mask(self._masks, only, None if condition == 1 else self._condition(condition))
         )

@@ -15,6 +15,7 @@ from stoker.targets.cuda.writer import KernelWriter
 
 SUPPORT = "stoker.targets.cuda.device.support"
 VECTOR_BYTES = 16
+LINE_BYTES = 128
 """The widest load. Only rows that start on a multiple of it are copied ahead of their use."""
 
 

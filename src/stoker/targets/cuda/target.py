@@ -46,6 +46,7 @@ class CudaTarget(Target):
     device = "cuda"
     candidates_at_level = (1, 2, 4, 6, 16, 1000)  # Each takes a second to compile.
     # Over eight networks on an H100, the best of the first three was 1% behind the best of six, and of four 0.5%.
+    rematerializes = True
     candidates_below_share = ((0.03, 3), (0.08, 4))
 
     def __init__(

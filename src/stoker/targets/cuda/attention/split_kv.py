@@ -26,13 +26,12 @@ from stoker.targets.cuda.gemm.operands import GemmOperand
 from stoker.targets.cuda.gemm.scheduler import along, block_of
 from stoker.targets.cuda.operations import approximable_parts, type_name
 from stoker.targets.cuda.scope import Scope
-from stoker.targets.cuda.setting import SUPPORT, Setting
+from stoker.targets.cuda.setting import LINE_BYTES, SUPPORT, Setting
 from stoker.targets.cuda.source import Term
 from stoker.targets.cuda.tiling import power_of_two
 
 _MOST_ROWS, _WIDEST, _MOST_SPLITS, _LARGEST_CLUSTER = 64, 256, 64, 8
 _FEWEST_KEYS = 128
-_LINE_BYTES = 128
 _STEP_BYTES = 32 << 10
 """Of the keys and values that a block takes at once."""
 _LOG2_E = math.log2(math.e)
@@ -134,7 +133,7 @@ class _Kernels:
             term = sizes.new_axis(x.shape[3])
             element = x.element((self._batch.size, self._shared.size, self._key.size, term.size))
             for load in (part for part in scalars.walk([element]) if isinstance(part, Load)):
-                line = _LINE_BYTES // load.dtype.itemsize
+                line = LINE_BYTES // load.dtype.itemsize
                 along(scope, term, f"{lanes(scope, -(-length // line), 1, 2)} * {line}", None).prefetch(load)
 
     def _splits(self) -> Launch:

@@ -17,6 +17,7 @@ from stoker.ir.dtypes import BOOL, HALVES, INT32, DType
 from stoker.loops import scalars
 from stoker.loops.attention import Scores
 from stoker.loops.bands import Band
+from stoker.loops.contraction import axes_over
 from stoker.loops.kernels import Candidate, Guard, Launch
 from stoker.loops.nests import Store
 from stoker.loops.regions import Operand, Region
@@ -82,14 +83,14 @@ def _stored_type(row: Scalar) -> DType:
 
 
 def _tensor(x: Operand) -> tma.TmaTensor | None:
-    axes = [sizes.new_axis(extent) for extent in x.shape]
-    return tma.tensor_of(x.element([axis.size for axis in axes]), [[axis] for axis in axes])
+    axes, index = axes_over(x.shape)
+    return tma.tensor_of(x.element(index), [[axis] for axis in axes])
 
 
 def _result_tensor(region: Region) -> tma.TmaTensor | None:
     """If TMA can store the results. Shared memory has room for those of up to 16 bits."""
-    axes = [sizes.new_axis(extent) for extent in region.shape]
-    first, *others = region.epilogue([axis.size for axis in axes])
+    axes, index = axes_over(region.shape)
+    first, *others = region.epilogue(index)
     is_plain = not others and first.buffer.dtype.itemsize <= 2 and first.value.dtype != BOOL
     return tma.tensor_of(first, [[axis] for axis in axes]) if is_plain else None
 

@@ -24,10 +24,9 @@ from stoker.loops.nests import Nest, store
 from stoker.loops.scalars import Load, Reduction
 from stoker.targets.cuda.gemm.arithmetic import Arithmetic
 from stoker.targets.cuda.gemm.operands import Gemm, GemmOperand, Window, packed_b, product_at, zero_padded
-from stoker.targets.cuda.setting import VECTOR_BYTES
+from stoker.targets.cuda.setting import LINE_BYTES, VECTOR_BYTES
 
 _MOST_CHANNELS = 7
-_LINE_BYTES = 128
 
 
 def first_layer_gemms(contraction: Contraction, arithmetic: Arithmetic) -> Iterator[Gemm]:
@@ -40,7 +39,7 @@ def first_layer_gemms(contraction: Contraction, arithmetic: Arithmetic) -> Itera
     (_, channels, height, width), (fold, stride) = shape, conv.strides
     vector = VECTOR_BYTES // arithmetic.itemsize
     pixel = _round_up(fold * channels, vector // math.gcd(stride, vector))
-    run, whole_lines = (_round_up(width * pixel, n // arithmetic.itemsize) for n in (VECTOR_BYTES, _LINE_BYTES))
+    run, whole_lines = (_round_up(width * pixel, n // arithmetic.itemsize) for n in (VECTOR_BYTES, LINE_BYTES))
     folded = _packed(contraction, arithmetic, fold, pixel, whole_lines if 6 * whole_lines <= 7 * run else run)
     yield folded
     if not folded.cells:

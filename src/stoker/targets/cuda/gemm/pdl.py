@@ -12,10 +12,9 @@ from stoker.loops.scalars import Load, lookups_in
 from stoker.targets.cuda.gemm.operands import Gemm
 from stoker.targets.cuda.gemm.tiles import Tile
 from stoker.targets.cuda.scope import Scope
-from stoker.targets.cuda.setting import SUPPORT, VECTOR_BYTES, Setting
+from stoker.targets.cuda.setting import LINE_BYTES, SUPPORT, VECTOR_BYTES, Setting
 from stoker.targets.cuda.writer import KernelWriter
 
-_LINE_BYTES = 128
 _MOST_BYTES_PER_MULTIPROCESSOR = 64 << 10
 _MOST_RESULTS_PER_THREAD = 64
 
@@ -29,7 +28,7 @@ def prefetch_weights(writer: KernelWriter, gemm: Gemm, blocks: Size, setting: Se
             writer.use(SUPPORT, "prefetch")
             count = setting.hint(buffer.nbytes) // VECTOR_BYTES * VECTOR_BYTES
             takers = min(setting.hint(blocks), gpu.multiprocessors)
-            share = sizes.round_up(sizes.ceil_div(count, takers), _LINE_BYTES)
+            share = sizes.round_up(sizes.ceil_div(count, takers), LINE_BYTES)
             first = scope.block.value(f"tl.minimum(tl.program_id(0), {takers}) * {share}")
             start = f"{scope.parameters.pointer(buffer)}.to(tl.pointer_type(tl.int8)) + {first}"
             scope.block.line(f"prefetch({start}, tl.minimum({count} - {first}, {share}))")

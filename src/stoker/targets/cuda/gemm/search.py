@@ -23,14 +23,13 @@ from stoker.targets.cuda.gemm.tiles import SplitK, Tile
 from stoker.targets.cuda.gemm.warp_specialized import consumer_registers, warp_specialized_launch
 from stoker.targets.cuda.gpus import GpuModel
 from stoker.targets.cuda.guards import fast_guard
-from stoker.targets.cuda.setting import Setting, last_resort
+from stoker.targets.cuda.setting import LINE_BYTES, Setting, last_resort
 from stoker.targets.cuda.tiling import power_of_two
 
 _ROWS = (16, 32, 64, 128, 256)
 _COLUMNS = (16, 32, 64, 96, 128, 160, 192, 256)
 _DEPTH_BYTES = (32, 64, 128, 256, 512)
 _SPLITS = (2, 4, 8)
-_LINE_BYTES = 128
 _MOST_HELD_BYTES = 256
 _AMPERES_SHARED_BYTES = 163 << 10
 _STAGES = (2, 3, 4, 6)
@@ -93,9 +92,9 @@ def _shapes(space: _Space) -> Iterator[Tile]:
     depths = _up_to([depth for n in _DEPTH_BYTES if (depth := n // work.itemsize) >= space.least_k], min(work.depths))
     if not work.on_tensor_cores:
         depths = depths[:2]
-    elif math.gcd(*work.depths) * work.itemsize % _LINE_BYTES == 0:
+    elif math.gcd(*work.depths) * work.itemsize % LINE_BYTES == 0:
         # As CUTLASS does before Hopper, half a line is tried too: large tiles then have room for three stages or more.
-        least = _LINE_BYTES if space.gpu.shared_bytes_per_block > _AMPERES_SHARED_BYTES else _LINE_BYTES // 2
+        least = LINE_BYTES if space.gpu.shared_bytes_per_block > _AMPERES_SHARED_BYTES else LINE_BYTES // 2
         depths = [depth for depth in depths if depth * work.itemsize >= least]
     for rows, columns in itertools.product(
         _up_to(_ROWS, space.most_rows), _up_to(_COLUMNS, max(work.n, _COLUMNS[0] * work.gates))
@@ -136,7 +135,7 @@ def _tiles(space: _Space) -> Iterator[Tile]:
         yield from _cooperative_3xtf32_tiles(space)
     for shape in _shapes(space):
         yield from _schedules(shape, space)
-        if shape.m >= 64 and shape.k * space.work.itemsize >= _LINE_BYTES // 2:
+        if shape.m >= 64 and shape.k * space.work.itemsize >= LINE_BYTES // 2:
             if space.has_tma_rows:
                 yield from _schedules(shape._replace(tma=True), space)
             elif space.tma_box_channels and space.tma_box_channels % shape.k == 0:
@@ -147,7 +146,7 @@ def _cooperative_tiles(space: _Space) -> Iterator[Tile]:
     """Three consumers make a height that is no power of two, whose tiles may fill the multiprocessors more evenly."""
     work = space.work
     for subtiles, columns in itertools.product((2, 3), _up_to(_COLUMNS, max(work.n, _COLUMNS[0] * work.gates))[2:]):
-        shape = Tile(64 * subtiles, columns, _LINE_BYTES // work.itemsize, 4, 1, tma=True, subtiles=subtiles)
+        shape = Tile(64 * subtiles, columns, LINE_BYTES // work.itemsize, 4, 1, tma=True, subtiles=subtiles)
         count = cost_model.tile_count(work, shape)
         if shape.m * columns <= 192 * 192 and 2 * count > space.gpu.multiprocessors:
             yield from _specialized(shape, count, cost_model.step_count(work, shape), space)
@@ -155,7 +154,7 @@ def _cooperative_tiles(space: _Space) -> Iterator[Tile]:
 
 def _cooperative_3xtf32_tiles(space: _Space) -> Iterator[Tile]:
     """One consumer leaves the tensor cores idle while it splits A, so two are offered for windows and split-K too."""
-    work, rows, depth = space.work, 128, _LINE_BYTES // space.work.itemsize
+    work, rows, depth = space.work, 128, LINE_BYTES // space.work.itemsize
     if space.has_tma_rows or (space.tma_box_channels and space.tma_box_channels % depth == 0):
         box = () if space.has_tma_rows else _best_box(work.row_shape, rows)
         shape = Tile(rows, _up_to((64, 128), work.n)[-1], depth, 4, 1, tma=True, box=box, subtiles=2)
@@ -228,9 +227,9 @@ def _ranked(space: _Space) -> list[tuple[float, Tile]]:
     kinds: Counter[object] = Counter()
     for cost, tile in timed:
         kind = tile.tma, bool(tile.consumers), tile.split_k > 1, bool(tile.persistent_blocks) and tile.subtiles > 1
-        if (
-            family := (*kind[:3], tile.m, tile.n, tile.direct, tile.split_k, tile.ping_pong * tile.warps * kind[1])
-        ) not in families:
+        consumer_warps = tile.ping_pong * tile.warps if tile.consumers else 0
+        family = tile.m, tile.n, tile.split_k, tile.tma, tile.direct, consumer_warps
+        if family not in families:
             # An estimate errs alike for a whole kind of kernel, so each further one of a kind is set back.
             families[family] = cost * _LIKENESS ** kinds[kind], tile
             kinds[kind] += 1
